@@ -1,0 +1,3 @@
+//! The `softib` command.
+
+fn main() {}

@@ -1,0 +1,1 @@
+//! The softib transport in virtual time, over a faulty link.

@@ -1,0 +1,1 @@
+//! A userspace RoCEv2 device.

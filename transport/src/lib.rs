@@ -1,0 +1,1 @@
+//! An InfiniBand channel adapter as a state machine, without I/O.

@@ -1,0 +1,1 @@
+//! RoCEv2 packets to bytes and back, with the ICRC.
