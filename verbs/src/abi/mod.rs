@@ -1,0 +1,53 @@
+//! The structs and constants of `<infiniband/verbs.h>`, under their C names.
+//!
+//! The macros that declare them also record their layout, which `tests/interop/run` has a C
+//! compiler check against the system's headers.
+
+#![allow(missing_docs, non_camel_case_types)]
+
+mod address;
+mod attributes;
+mod completion;
+mod constants;
+mod context;
+pub(crate) mod layout;
+mod memory;
+mod queue_pair;
+mod work;
+
+use std::ffi::{c_char, c_int, c_void};
+
+use libc::{pthread_cond_t, pthread_mutex_t, timespec};
+
+use self::layout::{c_constants, c_structs};
+pub use self::{
+    address::*, attributes::*, completion::*, constants::*, context::*, memory::*, queue_pair::*,
+    work::*,
+};
+
+/// A function pointer in one of the tables that the header's inline verbs jump through. Where it
+/// is null, the header itself answers EOPNOTSUPP.
+pub type Slot = *const ();
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    #[ignore = "needs a C compiler and libibverbs-dev"]
+    fn layouts_match_the_system_headers() {
+        layout::check(
+            &["infiniband/sa.h", "rdma/ib_user_sa.h", "rdma/ib_user_verbs.h"],
+            &[
+                address::LAYOUT,
+                attributes::LAYOUT,
+                completion::LAYOUT,
+                constants::CONSTANTS,
+                context::LAYOUT,
+                memory::LAYOUT,
+                queue_pair::LAYOUT,
+                work::LAYOUT,
+            ],
+        );
+    }
+}

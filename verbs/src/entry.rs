@@ -1,0 +1,169 @@
+//! The boundary with C: what every entry point does around its body.
+//!
+//! A body returns a `Result`. Its entry point's return type says how C is told of a failure, and
+//! `errno` is always set. No panic gets out, and no thread is cancelled inside.
+
+use std::ffi::c_int;
+use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
+use crate::refusal::{Error, Result, refuse};
+
+/// Defines C functions whose bodies return `Result<R::Ok>`, where `R` is the declared [`CReturn`].
+///
+/// Programs can link only to those that `exports/` lists; the rest serve the tables of inline verbs.
+macro_rules! entry {
+    ($(
+        $(#[$attr:meta])*
+        fn $name:ident($($arg:ident: $type:ty),* $(,)?) -> $return:ty $body:block
+    )*) => {$(
+        #[doc = concat!("`", stringify!($name), "`.")]
+        $(#[$attr])*
+        ///
+        /// # Safety
+        ///
+        /// The arguments must be what the C function's manual asks for.
+        #[unsafe(no_mangle)]
+        pub unsafe extern "C" fn $name($($arg: $type),*) -> $return {
+            $crate::entry::call(stringify!($name), || $body)
+        }
+    )*};
+}
+
+pub(crate) use entry;
+
+/// Runs the body of the entry point `verb`.
+#[inline]
+pub(crate) fn call<R: CReturn>(verb: &'static str, body: impl FnOnce() -> Result<R::Ok>) -> R {
+    guard(verb, body).map_or_else(R::failure, R::success)
+}
+
+/// Runs `body`, and turns its failure into an errno value, which it also stores in `errno`.
+#[inline]
+pub(crate) fn guard<T>(verb: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
+    // Cancellation unwinds from inside system calls, which Rust frames that hold locks cannot bear.
+    let state = set_cancel_state(PTHREAD_CANCEL_DISABLE);
+    let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Error::Panicked));
+    let result = result.map_err(|error| refuse(verb, error));
+    set_cancel_state(state);
+    result.inspect_err(|&errno| set_errno(errno))
+}
+
+const PTHREAD_CANCEL_DISABLE: c_int = 1;
+
+fn set_cancel_state(state: c_int) -> c_int {
+    unsafe extern "C" {
+        safe fn pthread_setcancelstate(state: c_int, previous: &mut c_int) -> c_int;
+    }
+    let mut previous = 0;
+    pthread_setcancelstate(state, &mut previous);
+    previous
+}
+
+pub(crate) fn set_errno(errno: c_int) {
+    // SAFETY: the C library gives each thread a valid errno location.
+    unsafe { *libc::__errno_location() = errno }
+}
+
+/// A pointer to a result, which C may have left uninitialised.
+pub type Out<'a, T> = Option<&'a mut MaybeUninit<T>>;
+
+/// Pointer arguments that must not be null.
+pub(crate) trait Required<T> {
+    fn required(self, name: &'static str) -> Result<T>;
+}
+
+impl<T> Required<T> for Option<T> {
+    fn required(self, name: &'static str) -> Result<T> {
+        self.ok_or(Error::Null(name))
+    }
+}
+
+/// A C function's way of reporting success and failure.
+pub(crate) trait CReturn {
+    type Ok;
+    fn success(value: Self::Ok) -> Self;
+    fn failure(errno: c_int) -> Self;
+}
+
+/// Zero, or an errno value.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Errno(pub c_int);
+
+/// Zero, or -1.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct MinusOne(pub c_int);
+
+/// A count, or a negated errno value.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct NegatedErrno(pub isize);
+
+macro_rules! c_return {
+    ($($type:ty: |$value:tt: $ok:ty| $success:expr, |$errno:tt| $failure:expr;)*) => {$(
+        impl CReturn for $type {
+            type Ok = $ok;
+            fn success($value: $ok) -> Self {
+                $success
+            }
+            fn failure($errno: c_int) -> Self {
+                $failure
+            }
+        }
+    )*};
+}
+
+c_return! {
+    Errno: |_: ()| Self(0), |errno| Self(errno);
+    MinusOne: |_: ()| Self(0), |_| Self(-1);
+    NegatedErrno: |count: usize| Self(count as isize), |errno| Self(-errno as isize);
+    (): |_: ()| {}, |_| {};
+    c_int: |value: c_int| value, |_| -1;
+    isize: |value: isize| value, |_| -1;
+    i64: |value: i64| value, |_| -1;
+    u8: |value: u8| value, |_| 0;
+    u16: |value: u16| value, |_| 0;
+    u32: |value: u32| value, |_| 0;
+    u64: |value: u64| value, |_| 0;
+}
+
+impl<T> CReturn for *mut T {
+    type Ok = Self;
+    fn success(pointer: Self) -> Self {
+        pointer
+    }
+    fn failure(_: c_int) -> Self {
+        std::ptr::null_mut()
+    }
+}
+
+impl<T> CReturn for *const T {
+    type Ok = Self;
+    fn success(pointer: Self) -> Self {
+        pointer
+    }
+    fn failure(_: c_int) -> Self {
+        std::ptr::null()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_panic_becomes_an_error() {
+        assert_eq!(call::<Errno>("verb", || panic!("a bug")), Errno(libc::EIO));
+    }
+
+    #[test]
+    fn every_convention_sets_errno() {
+        let errno = || std::io::Error::last_os_error().raw_os_error().unwrap();
+        assert_eq!(call::<MinusOne>("verb", || Err(Error::Null("attr"))), MinusOne(-1));
+        assert_eq!(errno(), libc::EINVAL);
+        assert!(call::<*mut u8>("verb", || Err(Error::Unsupported("XRC"))).is_null());
+        assert_eq!(errno(), libc::EOPNOTSUPP);
+    }
+}

@@ -1,0 +1,151 @@
+//! Objects that a C program holds by pointer.
+//!
+//! The program's reference to an object lives in a table, under the pointer it was given. So a
+//! pointer that is stale, of the wrong kind or inherited over `fork` gets an error instead of a
+//! crash. Objects that depend on another hold an `Arc` of it, and that is what makes it busy.
+
+use std::any::Any;
+use std::cell::UnsafeCell;
+use std::collections::HashMap;
+use std::mem::offset_of;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex};
+
+use crate::process::{Generation, PerProcess, lock};
+use crate::refusal::{Error, Result};
+
+/// The Rust side of one kind of object.
+pub(crate) trait Kind: Send + Sync + 'static {
+    /// What messages call it.
+    const NAME: &'static str;
+    /// The C struct that is allocated for it.
+    type C;
+    /// What the program's pointer points to: `C`, or a part of it.
+    type Handle;
+    /// Where that part is within `C`.
+    const HANDLE_OFFSET: usize = 0;
+
+    /// The address of the handle whose end takes this object with it, such as its context's.
+    fn owner(&self) -> Option<usize> {
+        None
+    }
+}
+
+/// A C struct that the program may read and write, and the Rust state behind it.
+#[repr(C)]
+pub(crate) struct Object<T: Kind> {
+    c: UnsafeCell<T::C>,
+    generation: Generation,
+    state: T,
+}
+
+// SAFETY: the C struct is reached only through raw pointers, by the C interface's own rules.
+unsafe impl<T: Kind> Send for Object<T> {}
+// SAFETY: as above.
+unsafe impl<T: Kind> Sync for Object<T> {}
+
+struct Entry {
+    object: Arc<dyn Any + Send + Sync>,
+    owner: Option<usize>,
+}
+
+static LIVE: PerProcess<Mutex<HashMap<usize, Entry>>> = PerProcess::new();
+
+impl<T: Kind> Object<T> {
+    /// Makes an object that lives until [`Self::release`], or until its owner ends.
+    pub(crate) fn publish(c: T::C, state: T) -> Arc<Self> {
+        let live = LIVE.get();
+        let owner = state.owner();
+        let generation = Generation::current();
+        let object = Arc::new(Self { c: UnsafeCell::new(c), generation, state });
+        lock(live).insert(object.handle().addr(), Entry { object: object.clone(), owner });
+        object
+    }
+
+    /// Finds the object behind any pointer that a program may pass.
+    pub(crate) fn find(handle: *const T::Handle) -> Result<Arc<Self>> {
+        if handle.is_null() {
+            return Err(Error::Null(T::NAME));
+        }
+        let object = lock(LIVE.get()).get(&handle.addr()).map(|entry| entry.object.clone());
+        object.and_then(|object| object.downcast().ok()).ok_or(Error::Stale(T::NAME))
+    }
+
+    /// [`Self::find`] for the data path, without the table.
+    ///
+    /// # Safety
+    ///
+    /// `handle` is null, or came from [`Self::handle`] of an object that outlives `'a`.
+    #[inline]
+    pub(crate) unsafe fn borrow<'a>(handle: *const T::Handle) -> Result<&'a Self> {
+        if handle.is_null() {
+            return Err(Error::Null(T::NAME));
+        }
+        // SAFETY: the handle is at this offset within an object, by the caller's promise.
+        let object: &Self =
+            unsafe { &*handle.byte_sub(offset_of!(Self, c) + T::HANDLE_OFFSET).cast() };
+        if object.generation != Generation::current() {
+            return Err(Error::Stale(T::NAME));
+        }
+        Ok(object)
+    }
+
+    /// Destroys an object, unless another depends on it.
+    pub(crate) fn destroy(handle: *const T::Handle) -> Result<()> {
+        Self::release(handle, |object| Self::is_shared(object)).map(drop)
+    }
+
+    /// Whether anything holds `object` besides the table and the caller.
+    pub(crate) fn is_shared(object: &Arc<Self>) -> bool {
+        Arc::strong_count(object) > 2
+    }
+
+    /// Takes the program's reference to an object back, unless it is `busy`.
+    ///
+    /// A forked child may release what it inherited, as exit handlers do. That gives `None` and
+    /// leaves the parent's object alone.
+    pub(crate) fn release(
+        handle: *const T::Handle,
+        busy: impl FnOnce(&Arc<Self>) -> bool,
+    ) -> Result<Option<Arc<Self>>> {
+        let object = match Self::find(handle) {
+            Err(Error::Stale(_)) if is_inherited(handle.addr()) => return Ok(None),
+            found => found?,
+        };
+        if busy(&object) {
+            return Err(Error::Busy(T::NAME));
+        }
+        let entry = lock(LIVE.get()).remove(&handle.addr());
+        entry.map(|_| Some(object)).ok_or(Error::Stale(T::NAME))
+    }
+
+    /// Releases every object whose [`Kind::owner`] this is.
+    pub(crate) fn release_owned(&self) {
+        let owner = Some(self.handle().addr());
+        // Collected so that they are dropped after the table is unlocked.
+        let owned: Vec<_> = lock(LIVE.get()).extract_if(|_, entry| entry.owner == owner).collect();
+        drop(owned);
+    }
+
+    /// The pointer that the program knows this object by.
+    pub(crate) fn handle(&self) -> *mut T::Handle {
+        self.c().wrapping_byte_add(T::HANDLE_OFFSET).cast()
+    }
+
+    pub(crate) fn c(&self) -> *mut T::C {
+        self.c.get()
+    }
+}
+
+impl<T: Kind> Deref for Object<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.state
+    }
+}
+
+/// A table that was locked during the fork cannot be read, and gets the benefit of the doubt.
+fn is_inherited(handle: usize) -> bool {
+    LIVE.inherited().any(|live| live.try_lock().map_or(true, |live| live.contains_key(&handle)))
+}
