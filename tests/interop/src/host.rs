@@ -1,0 +1,142 @@
+//! The places where a program can run, and the user it runs as.
+
+use std::ffi::OsStr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, TcpListener};
+use std::path::PathBuf;
+use std::process::Command;
+
+use rustix::process::geteuid;
+use tempfile::TempDir;
+
+use crate::Process;
+
+const NOBODY: u32 = 65534;
+
+/// Where a verbs program runs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Host {
+    /// On softib with no settings, so on loopback.
+    Loopback,
+    /// On softib, at this machine's address in the lab.
+    Softib(Family),
+    /// On rxe, in the lab's guest.
+    Rxe(Family),
+}
+
+/// The IP version that carries RoCEv2.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Family {
+    /// IPv4.
+    V4,
+    /// IPv6.
+    V6,
+}
+
+impl Host {
+    /// A command that runs `program` on this host's RDMA device.
+    pub fn command(self, program: impl AsRef<OsStr>) -> Command {
+        let mut command;
+        if let Self::Rxe(_) = self {
+            require_lab();
+            command = Command::new("guest");
+            command.current_dir("/var/tmp");
+        } else {
+            command = unprivileged(staged("softib"));
+            command.arg("run");
+            if self != Self::Loopback {
+                command.arg("--addr").arg(self.addr().to_string());
+            }
+            command.arg("--");
+        }
+        command.arg(program);
+        command
+    }
+
+    /// The address at which a peer reaches this host.
+    pub fn addr(self) -> IpAddr {
+        let (family, node) = match self {
+            Self::Loopback => return Ipv4Addr::LOCALHOST.into(),
+            Self::Softib(family) => (family, 1),
+            Self::Rxe(family) => (family, 2),
+        };
+        require_lab();
+        match family {
+            Family::V4 => Ipv4Addr::new(192, 0, 2, node).into(),
+            Family::V6 => Ipv6Addr::new(0xfd00, 0x4791, 0, 0, 0, 0, 0, node.into()).into(),
+        }
+    }
+
+    /// The same host over IPv4, where the TCP handshakes of stock programs listen.
+    pub fn over_ipv4(self) -> Self {
+        match self {
+            Self::Loopback => self,
+            Self::Softib(_) => Self::Softib(Family::V4),
+            Self::Rxe(_) => Self::Rxe(Family::V4),
+        }
+    }
+
+    /// The index of the GID that holds [`addr`](Self::addr).
+    pub fn gid_index(self) -> u8 {
+        if self == Self::Rxe(Family::V6) { 2 } else { 1 }
+    }
+
+    /// Waits until `server`, which runs on this host, listens on a TCP port.
+    pub fn await_tcp_listener(self, server: &mut Process, port: u16) {
+        let entry = format!(":{port:04X} 0*:0000 0A");
+        server.wait_until("a TCP listener", |_| {
+            let mut grep =
+                if let Self::Rxe(_) = self { self.command("grep") } else { Command::new("grep") };
+            grep.args(["-q", &entry, "/proc/net/tcp", "/proc/net/tcp6"]);
+            Process::spawn(&mut grep).wait().success()
+        });
+    }
+}
+
+/// Outside the lab's namespace, its addresses may be somebody's.
+fn require_lab() {
+    let inside = std::env::var_os("RXE_LAB").is_some();
+    assert!(inside, "not in the lab: use tests/interop/run, and put `rxe` in the test's name");
+}
+
+/// A command that runs `program` without privileges, with a home of its own and none of the
+/// caller's environment but `SOFTIB_LOG`.
+pub fn unprivileged(program: impl AsRef<OsStr>) -> Command {
+    let home = staged("home");
+    if std::fs::create_dir(&home).is_ok() {
+        hand_over(&home);
+    }
+    let mut command = Command::new("setpriv");
+    command.args(["--pdeathsig", "KILL"]);
+    if geteuid().is_root() {
+        command.args([format!("--reuid={NOBODY}"), format!("--regid={NOBODY}")]);
+        command.arg("--clear-groups");
+    }
+    command.arg(program).env_clear().env("PATH", "/usr/bin:/bin").env("HOME", &home);
+    command.envs(std::env::vars_os().filter(|(name, _)| name == "SOFTIB_LOG")).current_dir(home);
+    command
+}
+
+/// A temporary folder that [`unprivileged`] programs can write and the guest can read.
+pub fn scratch() -> TempDir {
+    let folder = TempDir::new_in(staged("")).expect("a scratch folder");
+    hand_over(folder.path());
+    folder
+}
+
+fn hand_over(path: &std::path::Path) {
+    if geteuid().is_root() {
+        std::os::unix::fs::chown(path, Some(NOBODY), Some(NOBODY)).expect("root may chown");
+    }
+}
+
+/// The path of one of the workspace's binaries or examples, or of a program built from `c/`.
+pub fn staged(name: &str) -> PathBuf {
+    let stage = std::env::var_os("INTEROP_STAGE").expect("run this test with tests/interop/run");
+    PathBuf::from(stage).join(name)
+}
+
+/// A port number that nothing here uses for TCP, and that is unlikely to be taken anywhere else.
+pub fn free_port() -> u16 {
+    let listener = TcpListener::bind((Ipv4Addr::LOCALHOST, 0)).expect("a free port");
+    listener.local_addr().expect("a bound socket").port()
+}

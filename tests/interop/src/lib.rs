@@ -1,0 +1,28 @@
+//! The harness of the interop suite: where programs run, and how tests wait for them.
+//!
+//! `tests/interop/run` builds and stages the programs, boots the lab for the tests that have `rxe`
+//! in their names, and runs one test at a time. Every failure here is a panic.
+
+mod host;
+mod process;
+
+use std::time::{Duration, Instant};
+
+pub use host::{Family, Host, free_port, scratch, staged, unprivileged};
+pub use process::Process;
+
+/// How long anything may take. Generous, since the guest is emulated and the machine may be busy.
+pub const PATIENCE: Duration = Duration::from_secs(90);
+
+/// Asks `probe` until it has an answer, for at most `limit`.
+#[track_caller]
+pub fn wait_for<T>(what: &str, limit: Duration, mut probe: impl FnMut() -> Option<T>) -> T {
+    let start = Instant::now();
+    loop {
+        if let Some(answer) = probe() {
+            return answer;
+        }
+        assert!(start.elapsed() < limit, "waited {limit:?} for {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}

@@ -1,0 +1,6 @@
+//! The interop suite, which `tests/interop/run` runs. See `docs/interop.md`.
+//!
+//! Each test is `#[ignore = "needs tests/interop/run"]`, and has `rxe` in its path if and only if
+//! it needs the lab.
+
+mod lab;
