@@ -1,3 +1,37 @@
 //! The `softib` command.
 
-fn main() {}
+mod environment;
+mod libraries;
+mod options;
+mod run;
+
+use std::process::ExitCode;
+
+use clap::{Parser, Subcommand};
+
+/// A RoCEv2 device in userspace: run and test RDMA programs without hardware or root.
+#[derive(Parser)]
+#[command(name = "softib", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run an unmodified libibverbs or librdmacm program on the device softib0
+    Run(run::Args),
+    /// Print what `run` sets, for a whole shell: eval "$(softib env)"
+    Env(environment::Args),
+}
+
+fn main() -> ExitCode {
+    let result = match Cli::parse().command {
+        Command::Run(args) => run::main(args),
+        Command::Env(args) => environment::main(args),
+    };
+    result.unwrap_or_else(|error| {
+        eprintln!("softib: {error:#}");
+        ExitCode::FAILURE
+    })
+}

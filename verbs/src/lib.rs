@@ -14,4 +14,5 @@ mod names;
 mod object;
 mod process;
 mod refusal;
+mod sysfs;
 mod unsupported;

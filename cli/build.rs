@@ -1,0 +1,127 @@
+//! Builds the shared libraries that `softib run` preloads, for the binary to embed: `cargo install`
+//! installs nothing but binaries.
+//!
+//! Programs ask for versioned symbols, and rustc cannot give a cdylib named versions. So
+//! `softib-verbs` is built as a static library, and `cc` links that with a version script.
+
+use std::hash::{DefaultHasher, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::{env, fs};
+
+struct Library {
+    name: &'static str,
+    /// Files in `verbs/exports/`.
+    exports: &'static [&'static str],
+    /// A function to run at load.
+    init: Option<&'static str>,
+}
+
+const LIBRARIES: [Library; 2] = [
+    Library { name: "libibverbs.so.1", exports: &["libibverbs.txt", "librdmacm.txt"], init: None },
+    Library {
+        name: "libsoftib-sysfs.so",
+        exports: &["libsoftib-sysfs.txt"],
+        init: Some("softib_redirect_init"),
+    },
+];
+
+fn main() {
+    let out = PathBuf::from(var("OUT_DIR"));
+    let verbs = Path::new(&var("CARGO_MANIFEST_DIR")).join("../verbs");
+    println!("cargo::rerun-if-changed=build.rs");
+
+    // Clippy makes no binary, and has an output folder of its own.
+    let archive = (!cfg!(clippy)).then(|| build_archive(&verbs, &out));
+    let mut hash = DefaultHasher::new();
+    for library in LIBRARIES {
+        let path = out.join(library.name);
+        match &archive {
+            Some(archive) => link(&library, archive, &verbs.join("exports"), &path),
+            None => fs::write(&path, "").unwrap(),
+        }
+        hash.write(&fs::read(&path).unwrap());
+    }
+    println!("cargo::rustc-env=SOFTIB_LIBRARY_HASH={:016x}", hash.finish());
+}
+
+fn build_archive(verbs: &Path, out: &Path) -> PathBuf {
+    let (target, profile) = (var("TARGET"), var("PROFILE"));
+    let mut cargo = Command::new(var("CARGO"));
+    cargo.args(["rustc", "--lib", "--crate-type=staticlib", "--target", &target]);
+    cargo.arg("--manifest-path").arg(verbs.join("Cargo.toml"));
+    // The outer build holds the lock of its own folder.
+    let folder = out.join("target");
+    cargo.arg("--target-dir").arg(&folder).env("CARGO_BUILD_BUILD_DIR", &folder);
+    cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
+    // Linking drops debug information anyway, and entry points must be able to catch panics.
+    let name = if profile == "release" { "release" } else { "dev" };
+    cargo.args(["--profile", name]);
+    for setting in ["debug=false", "panic='unwind'"] {
+        cargo.arg("--config").arg(format!("profile.{name}.{setting}"));
+    }
+    run(&mut cargo);
+
+    let archive = folder.join(target).join(profile).join("libsoftib_verbs.a");
+    let rule = fs::read_to_string(archive.with_extension("d")).unwrap();
+    let (_, sources) = rule.split_once(": ").expect("a makefile rule");
+    for source in sources.trim().replace("\\ ", "\0").split(' ') {
+        watch(Path::new(&source.replace('\0', " ")));
+    }
+    for manifest in ["Cargo.toml", "../Cargo.toml", "../Cargo.lock"] {
+        watch(&verbs.join(manifest));
+    }
+    archive
+}
+
+fn link(library: &Library, archive: &Path, exports: &Path, output: &Path) {
+    let mut cc = Command::new(env::var_os("RUSTC_LINKER").unwrap_or("cc".into()));
+    cc.args(["-shared", "-o"]).arg(output).arg(format!("-Wl,-soname,{}", library.name));
+    cc.arg("-Wl,--gc-sections,--strip-debug,--as-needed,-Bsymbolic-functions");
+    cc.arg("-Wl,-z,defs,-z,now,-z,nodelete,-z,noexecstack");
+    cc.args(library.init.map(|init| format!("-Wl,-u,{init},-init,{init}")));
+
+    // Symbols before the first `[NODE]` go in a node without a name.
+    let mut nodes = vec![(String::new(), String::new())];
+    for file in library.exports {
+        watch(&exports.join(file));
+        let list = fs::read_to_string(exports.join(file)).unwrap();
+        for line in list.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+            if let Some(node) = line.strip_prefix('[') {
+                nodes.push((node.trim_end_matches(']').into(), String::new()));
+                continue;
+            }
+            let (name, function) = line.split_once(" = ").unwrap_or((line, line));
+            cc.arg(format!("-Wl,-u,{function}"));
+            if name != function {
+                cc.arg(format!("-Wl,--defsym,{name}={function}"));
+            }
+            nodes.last_mut().unwrap().1 += &format!("{name}; ");
+        }
+    }
+    nodes.retain(|(node, names)| !node.is_empty() || !names.is_empty());
+    let script = nodes.iter().enumerate().map(|(index, (node, names))| {
+        let global = if names.is_empty() { "" } else { "global: " };
+        let local = if index == 0 { "local: *; " } else { "" };
+        format!("{node} {{ {global}{names}{local}}};\n")
+    });
+    let script_path = output.with_extension("map");
+    fs::write(&script_path, script.collect::<String>()).unwrap();
+    cc.args(["-Wl,--no-undefined-version", "-Xlinker", "--version-script", "-Xlinker"]);
+    cc.arg(script_path).arg(archive).args(["-lgcc_s", "-lpthread", "-lm", "-ldl", "-lc"]);
+    run(&mut cc);
+}
+
+fn run(command: &mut Command) {
+    let program = command.get_program().display().to_string();
+    let status = command.status().unwrap_or_else(|error| panic!("cannot run {program}: {error}"));
+    assert!(status.success(), "{program} failed: {status}");
+}
+
+fn watch(path: &Path) {
+    println!("cargo::rerun-if-changed={}", path.display());
+}
+
+fn var(name: &str) -> String {
+    env::var(name).unwrap_or_else(|error| panic!("{name}: {error}"))
+}

@@ -1,0 +1,118 @@
+//! The embedded shared libraries, and the cache that programs load them from.
+
+use std::fs::{self, DirBuilder};
+use std::io::{ErrorKind, Write};
+use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, symlink};
+use std::path::{Path, PathBuf};
+use std::{env, iter};
+
+use anyhow::{Context, bail, ensure};
+use rustix::fs::StatVfsMountFlags;
+use rustix::process::geteuid;
+
+const VERBS: &str = "libibverbs.so.1";
+const SYSFS: &str = "libsoftib-sysfs.so";
+
+const LIBRARIES: [(&str, &[u8]); 2] = [
+    (VERBS, include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"))),
+    (SYSFS, include_bytes!(concat!(env!("OUT_DIR"), "/libsoftib-sysfs.so"))),
+];
+
+/// All one file, which loads once, so verbs and the CM share their state.
+const VERBS_ALIASES: [&str; 3] = ["libibverbs.so", "librdmacm.so.1", "librdmacm.so"];
+
+/// The libraries to preload.
+pub fn names() -> impl Iterator<Item = &'static str> {
+    LIBRARIES.into_iter().map(|(name, _)| name)
+}
+
+/// Whether some build of softib unpacked its libraries in `folder`.
+pub fn is_folder(folder: &Path) -> bool {
+    folder.is_absolute() && folder.join(SYSFS).exists()
+}
+
+/// Makes sure that the libraries are in the first cache that can take them, and returns their folder.
+pub fn unpack() -> anyhow::Result<PathBuf> {
+    let mut problems = String::new();
+    for cache in caches() {
+        match unpack_in(&cache) {
+            Ok(folder) => return Ok(folder),
+            Err(error) => problems += &format!("\n  {}: {error:#}", cache.display()),
+        }
+    }
+    bail!(
+        "found no folder to load libraries from; set XDG_CACHE_HOME to one that is writable and \
+         not mounted noexec{problems}"
+    )
+}
+
+fn caches() -> impl Iterator<Item = PathBuf> {
+    let variable = |name| env::var_os(name).map(PathBuf::from).filter(|path| path.is_absolute());
+    let cache = variable("XDG_CACHE_HOME").or_else(|| Some(variable("HOME")?.join(".cache")));
+    let own = [cache, variable("XDG_RUNTIME_DIR")].into_iter().flatten();
+    let shared =
+        variable("TMPDIR").into_iter().chain(["/tmp", "/var/tmp", "/dev/shm"].map(From::from));
+    // The command itself is on a mount that allows execution.
+    let beside = iter::once_with(|| Some(env::current_exe().ok()?.parent()?.to_owned())).flatten();
+    let name = format!("softib-{}", geteuid().as_raw());
+    own.map(|base| base.join("softib"))
+        .chain(shared.chain(beside).map(move |base| base.join(&name)))
+}
+
+fn unpack_in(cache: &Path) -> anyhow::Result<PathBuf> {
+    ensure!(
+        !cache.as_os_str().as_bytes().iter().any(|byte| b" :;$\n".contains(byte)),
+        "the dynamic linker cannot take a path with a space, `:`, `;` or `$`"
+    );
+    // Under sudo, HOME may still be the user's, who could not remove what root leaves there.
+    let existing = cache.ancestors().find_map(|folder| fs::metadata(folder).ok());
+    let owner = existing.map_or(0, |folder| folder.uid());
+    ensure!(owner == 0 || owner == geteuid().as_raw(), "it belongs to another user");
+
+    make_private(cache)?;
+    let mount = rustix::fs::statvfs(cache)?;
+    ensure!(!mount.f_flag.contains(StatVfsMountFlags::NOEXEC), "it is mounted noexec");
+
+    let folder = cache.join(env!("SOFTIB_LIBRARY_HASH"));
+    make_private(&folder)?;
+    for (name, contents) in LIBRARIES {
+        write_if_different(&folder, name, contents).with_context(|| format!("writing {name}"))?;
+    }
+    for alias in VERBS_ALIASES {
+        match symlink(VERBS, folder.join(alias)) {
+            Err(error) if error.kind() != ErrorKind::AlreadyExists => return Err(error.into()),
+            _ => {}
+        }
+    }
+    Ok(folder)
+}
+
+/// Code is loaded from here, so nobody else may have put it there.
+fn make_private(folder: &Path) -> anyhow::Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(folder)?;
+    let metadata = fs::symlink_metadata(folder)?;
+    ensure!(
+        metadata.is_dir() && metadata.uid() == geteuid().as_raw() && metadata.mode() & 0o022 == 0,
+        "it is not a folder that only this user can write"
+    );
+    Ok(())
+}
+
+/// Replaces the file in one step, since other commands may be unpacking or loading it.
+fn write_if_different(folder: &Path, name: &str, contents: &[u8]) -> anyhow::Result<()> {
+    let path = folder.join(name);
+    if fs::read(&path).is_ok_and(|present| present == contents) {
+        return Ok(());
+    }
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(contents)?;
+    // A loader knows a library by its inode, so the loser of a race keeps the winner's file.
+    match file.persist_noclobber(&path) {
+        Err(lost) if !fs::read(&path).is_ok_and(|present| present == contents) => {
+            lost.file.persist(&path)?;
+        }
+        _ => {}
+    }
+    Ok(())
+}

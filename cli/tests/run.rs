@@ -1,0 +1,141 @@
+//! `softib run` and `softib env`, with programs that every Linux has.
+
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Output, Stdio};
+
+use tempfile::TempDir;
+
+const SOFTIB: &str = env!("CARGO_BIN_EXE_softib");
+
+/// A user with an empty cache.
+struct User(TempDir);
+
+impl User {
+    fn new() -> Self {
+        Self(tempfile::tempdir().unwrap())
+    }
+
+    fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    fn command(&self, program: &str) -> Command {
+        let mut command = Command::new(program);
+        command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("SOFTIB", SOFTIB);
+        command.env("HOME", self.0.path()).env("TMPDIR", self.0.path());
+        command
+    }
+
+    fn shell(&self, script: &str) -> Command {
+        let mut command = self.command(SOFTIB);
+        command.args(["run", "sh", "-c", script]);
+        command
+    }
+}
+
+fn stdout(command: &mut Command) -> String {
+    let Output { status, stdout, stderr } = command.output().unwrap();
+    assert_eq!(String::from_utf8_lossy(&stderr), "");
+    assert!(status.success(), "{status}");
+    String::from_utf8(stdout).unwrap().trim_end().to_owned()
+}
+
+#[test]
+fn output_status_and_signals_are_the_programs_own() {
+    let user = User::new();
+    let output = user.shell("echo out; echo err >&2; exit 42").output().unwrap();
+    assert_eq!((&*output.stdout, &*output.stderr), (&b"out\n"[..], &b"err\n"[..]));
+    assert_eq!(output.status.code(), Some(42));
+    assert_eq!(user.shell("kill -TERM $$").status().unwrap().signal(), Some(15));
+    assert_eq!(user.shell("kill -PIPE $$").status().unwrap().signal(), Some(13));
+}
+
+#[test]
+fn a_program_that_cannot_start_gives_the_shells_status() {
+    let user = User::new();
+    for (program, status) in [("no-such-program", 127), ("/dev/null", 126)] {
+        let output = user.command(SOFTIB).args(["run", "--", program]).output().unwrap();
+        assert_eq!(output.status.code(), Some(status));
+        assert!(String::from_utf8_lossy(&output.stderr).contains(program));
+    }
+}
+
+#[test]
+fn options_after_the_program_are_the_programs() {
+    let arguments = ["run", "--port", "5000", "echo", "--port", "x", "--help"];
+    assert_eq!(stdout(User::new().command(SOFTIB).args(arguments)), "--port x --help");
+}
+
+#[test]
+fn options_reach_grandchildren_and_override_variables() {
+    let user = User::new();
+    let mut command = user.command(SOFTIB);
+    command.env("SOFTIB_PORT", "1").env("SOFTIB_TIMEOUT_SCALE", "9");
+    command.args(["run", "--addr", "127.1.2.3", "--port", "5000", "--no-gso", "sh", "-c"]);
+    command.arg("sh -c 'echo $SOFTIB_ADDR $SOFTIB_PORT $SOFTIB_TIMEOUT_SCALE $SOFTIB_GSO'");
+    assert_eq!(stdout(&mut command), "127.1.2.3 5000 9 0");
+}
+
+#[test]
+fn a_program_that_opens_no_device_gets_no_thread_and_no_descriptor() {
+    let user = User::new();
+    let script = "ls /proc/self/task /proc/self/fd | wc -l";
+    assert_eq!(stdout(&mut user.shell(script)), stdout(user.command("sh").args(["-c", script])));
+    assert!(stdout(&mut user.shell("cat /proc/self/maps")).contains("libibverbs.so.1"));
+}
+
+#[test]
+fn env_quotes_what_it_inherits_and_can_be_repeated() {
+    let user = User::new();
+    let odd = "/it's $(here)/`and` \"there\"";
+    let script = r#"eval "$("$SOFTIB" env)"; eval "$("$SOFTIB" env --port 5000)"
+        printf '%s\n' "$LD_LIBRARY_PATH" "$LD_PRELOAD" "$ASAN_OPTIONS" "$SOFTIB_PORT""#;
+    let mut shell = user.command("sh");
+    shell.args(["-c", script]).env("LD_LIBRARY_PATH", odd).env("ASAN_OPTIONS", "detect_leaks=0");
+    let folder = stdout(&mut user.shell("echo $LD_LIBRARY_PATH"));
+    assert_eq!(
+        stdout(&mut shell).lines().collect::<Vec<_>>(),
+        [
+            &format!("{folder}:{odd}"),
+            &format!("{folder}/libibverbs.so.1:{folder}/libsoftib-sysfs.so"),
+            "verify_asan_link_order=0:detect_leaks=0",
+            "5000",
+        ]
+    );
+}
+
+#[test]
+fn commands_can_fill_an_empty_cache_at_once() {
+    let user = User::new();
+    let start = |_| user.shell("true").stderr(Stdio::piped()).spawn().unwrap();
+    for child in (0..8).map(start).collect::<Vec<_>>() {
+        let output = child.wait_with_output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{output:?}");
+    }
+}
+
+#[test]
+fn a_damaged_cache_is_repaired() {
+    let user = User::new();
+    let folder = PathBuf::from(stdout(&mut user.shell("echo $LD_LIBRARY_PATH")));
+    let library = fs::read(folder.join("libibverbs.so.1")).unwrap();
+    fs::write(folder.join("libibverbs.so.1"), "cut short").unwrap();
+    fs::remove_file(folder.join("librdmacm.so.1")).unwrap();
+    stdout(&mut user.shell("true"));
+    assert!(fs::read(folder.join("librdmacm.so.1")).unwrap() == library);
+}
+
+#[test]
+fn an_unusable_cache_is_passed_over() {
+    let user = User::new();
+    fs::create_dir_all(user.path("shared/softib")).unwrap();
+    fs::set_permissions(user.path("shared/softib"), fs::Permissions::from_mode(0o777)).unwrap();
+    for cache in [user.path("shared"), user.path("with space"), "/proc/unwritable".into()] {
+        let folder = stdout(user.shell("echo $LD_LIBRARY_PATH").env("XDG_CACHE_HOME", &cache));
+        assert_eq!(Path::new(&folder).ancestors().nth(2), Some(user.0.path()), "{cache:?}");
+        assert!(!Path::new(&folder).starts_with(&cache));
+    }
+}

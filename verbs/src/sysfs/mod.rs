@@ -1,0 +1,3 @@
+//! The device's entries in /sys and /dev, without root.
+
+mod redirect;
