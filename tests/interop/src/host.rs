@@ -39,7 +39,9 @@ impl Host {
         if let Self::Rxe(_) = self {
             require_lab();
             command = Command::new("guest");
-            command.current_dir("/var/tmp");
+            // rxe works in kernel threads, which must not wait for the guest's one CPU: `mckey`, for
+            // one, destroys its QP without waiting for its sends.
+            command.current_dir("/var/tmp").args(["chrt", "--idle", "0"]);
         } else {
             command = unprivileged(staged("softib"));
             command.arg("run");
@@ -82,18 +84,36 @@ impl Host {
 
     /// Waits until `server`, which runs on this host, listens on a TCP port.
     pub fn await_tcp_listener(self, server: &mut Process, port: u16) {
-        let entry = format!(":{port:04X} 0*:0000 0A");
-        server.wait_until("a TCP listener", |_| {
-            let mut grep =
-                if let Self::Rxe(_) = self { self.command("grep") } else { Command::new("grep") };
-            grep.args(["-q", &entry, "/proc/net/tcp", "/proc/net/tcp6"]);
-            Process::spawn(&mut grep).wait().success()
+        let check = format!("grep -q ':{port:04X} 0*:0000 0A' /proc/net/tcp /proc/net/tcp6");
+        self.await_check(server, &check);
+    }
+
+    /// Waits until `server`, which runs on this host, listens on a port of the connection manager.
+    pub fn await_cm_listener(self, server: &mut Process, port: u16) {
+        let check = match self {
+            Self::Rxe(_) => format!("rdma resource show cm_id | grep -q 'LISTEN.*:{port} '"),
+            _ => format!("grep -q '@softib.*{port}' /proc/net/unix"),
+        };
+        self.await_check(server, &check);
+    }
+
+    /// Waits until `server`, which runs on this host, has joined a multicast group.
+    pub fn await_member(self, server: &mut Process, group: Ipv4Addr) {
+        let group = u32::from_ne_bytes(group.octets());
+        self.await_check(server, &format!("grep -q {group:08X} /proc/net/igmp"));
+    }
+
+    fn await_check(self, server: &mut Process, check: &str) {
+        server.wait_until(&format!("`{check}`"), |_| {
+            let in_guest = matches!(self, Self::Rxe(_));
+            let mut shell = if in_guest { self.command("sh") } else { Command::new("sh") };
+            Process::spawn(shell.args(["-c", check])).wait().success()
         });
     }
 }
 
 /// Outside the lab's namespace, its addresses may be somebody's.
-fn require_lab() {
+pub(crate) fn require_lab() {
     let inside = std::env::var_os("RXE_LAB").is_some();
     assert!(inside, "not in the lab: use tests/interop/run, and put `rxe` in the test's name");
 }

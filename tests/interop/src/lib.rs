@@ -3,11 +3,14 @@
 //! `tests/interop/run` builds and stages the programs, boots the lab for the tests that have `rxe`
 //! in their names, and runs one test at a time. Every failure here is a panic.
 
+mod cable;
 mod host;
 mod process;
+pub mod puppet;
 
 use std::time::{Duration, Instant};
 
+pub use cable::Cable;
 pub use host::{Family, Host, free_port, scratch, staged, unprivileged};
 pub use process::Process;
 

@@ -4,3 +4,5 @@
 //! it needs the lab.
 
 mod lab;
+mod programs;
+mod rc;

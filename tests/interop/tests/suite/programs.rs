@@ -1,0 +1,235 @@
+//! Debian's RDMA programs, unchanged: softib to softib, and against rxe as client and as server.
+
+use std::net::Ipv4Addr;
+use std::process::Command;
+
+use softib_interop::Family::{V4, V6};
+use softib_interop::Host::{self, Loopback, Rxe, Softib};
+use softib_interop::{Process, free_port};
+
+/// Makes a module for each program, with a test for each pair of hosts.
+macro_rules! table {
+    ($pairs:tt $($name:ident: $program:expr;)*) => {$(
+        mod $name {
+            use super::*;
+            table!(@tests $pairs $program);
+        }
+    )*};
+    (@tests {$($test:ident: $server:expr, $client:expr;)*} $program:expr) => {$(
+        #[test]
+        #[ignore = "needs tests/interop/run"]
+        fn $test() {
+            $program.run($server, $client);
+        }
+    )*};
+}
+
+table! {
+    {
+        loopback: Loopback, Loopback;
+        rxe_server: Rxe(V4), Softib(V4);
+        rxe_client: Softib(V4), Rxe(V4);
+    }
+    rc_pingpong: pingpong("ibv_rc_pingpong");
+    rc_pingpong_events: pingpong("ibv_rc_pingpong -e");
+    rc_pingpong_new_send: pingpong("ibv_rc_pingpong -N");
+    uc_pingpong: pingpong("ibv_uc_pingpong");
+    uc_pingpong_events: pingpong("ibv_uc_pingpong -e");
+    ud_pingpong: pingpong("ibv_ud_pingpong");
+    ud_pingpong_events: pingpong("ibv_ud_pingpong -e");
+    srq_pingpong: pingpong("ibv_srq_pingpong");
+    srq_pingpong_events: pingpong("ibv_srq_pingpong -e");
+    rping: rping();
+    ucmatose: cm_example("ucmatose -p PORT");
+    udaddy: Program { port: 7174, ..cm_example("udaddy") };
+    mckey: mckey();
+    rdma_client: rdma_client();
+    send_bw: perftest("ib_send_bw");
+    send_lat: perftest("ib_send_lat");
+    write_bw: perftest("ib_write_bw");
+    write_lat: perftest("ib_write_lat");
+    read_bw: perftest("ib_read_bw");
+    read_lat: perftest("ib_read_lat");
+    atomic_bw: perftest("ib_atomic_bw");
+    atomic_lat: perftest("ib_atomic_lat");
+    send_bw_cm: perftest_cm("ib_send_bw");
+    send_lat_cm: perftest_cm("ib_send_lat");
+    write_bw_cm: perftest_cm("ib_write_bw");
+    write_lat_cm: perftest_cm("ib_write_lat");
+    read_bw_cm: perftest_cm("ib_read_bw");
+    read_lat_cm: perftest_cm("ib_read_lat");
+    atomic_bw_cm: perftest_cm("ib_atomic_bw");
+    atomic_lat_cm: perftest_cm("ib_atomic_lat");
+    qperf: qperf();
+}
+
+table! {
+    {
+        rxe_server: Rxe(V6), Softib(V6);
+        rxe_client: Softib(V6), Rxe(V6);
+    }
+    rc_pingpong_ipv6: pingpong("ibv_rc_pingpong");
+    ud_pingpong_ipv6: pingpong("ibv_ud_pingpong");
+    rping_ipv6: rping();
+}
+
+table! {
+    { loopback: Loopback, Loopback; }
+    fio_write: fio("--verb=write", "");
+    fio_read: fio("--verb=read", "");
+    fio_send: fio("--verb=send --iodepth=1", "--iodepth=128");
+}
+
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn ibv_devices() {
+    let output = Process::spawn(&mut Loopback.command("ibv_devices")).finish();
+    assert_eq!(output.matches("softib0").count(), 1, "{output}");
+}
+
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn ibv_devinfo() {
+    let output = Process::spawn(Loopback.command("ibv_devinfo").arg("-v")).finish();
+    for fact in ["softib0", "PORT_ACTIVE", "Ethernet", "GID[  3]", "::ffff:127.", "RoCE v2"] {
+        assert!(output.contains(fact), "no {fact} in {output}");
+    }
+}
+
+/// A server and its client. In their command lines, `PORT` is the port, `GID` and `HERE` are
+/// the host's own GID index and address, and `SERVER` and `SERVER4` are the server's addresses.
+struct Program {
+    server: String,
+    client: String,
+    port: u16,
+    ready: Ready,
+    /// What the client prints when it has done its work.
+    proof: &'static [&'static str],
+}
+
+/// What shows that the client may start.
+enum Ready {
+    TcpListener,
+    CmListener,
+    Member(Ipv4Addr),
+}
+
+fn pingpong(program: &str) -> Program {
+    let server = format!("{program} -c -n 300 -g GID -p PORT");
+    let client = format!("{server} SERVER4");
+    Program::new(server, client, Ready::TcpListener, &["300 iters in"])
+}
+
+fn rping() -> Program {
+    Program::new(
+        "rping -s -V -C 20 -S 5000 -a SERVER -p PORT",
+        "rping -c -V -v -C 20 -S 5000 -a SERVER -p PORT",
+        Ready::CmListener,
+        &["ping data: rdma-ping-19:"],
+    )
+}
+
+fn cm_example(program: &str) -> Program {
+    Program::new(
+        program,
+        format!("{program} -s SERVER"),
+        Ready::CmListener,
+        &["data transfers complete"],
+    )
+}
+
+/// The receiver ends only when every message has come.
+fn mckey() -> Program {
+    let [high, low] = free_port().to_be_bytes();
+    let group = Ipv4Addr::new(239, 47, high, low);
+    let server = format!("mckey -m {group} -b HERE");
+    let client = format!("{server} -s");
+    Program::new(server, client, Ready::Member(group), &["data transfers complete"])
+}
+
+fn rdma_client() -> Program {
+    Program::new(
+        "rdma_server -p PORT",
+        "rdma_client -s SERVER -p PORT",
+        Ready::CmListener,
+        &["rdma_client: end 0"],
+    )
+}
+
+fn perftest(program: &str) -> Program {
+    perftest_with(program, "-x 1", Ready::TcpListener)
+}
+
+fn perftest_cm(program: &str) -> Program {
+    perftest_with(program, "-R", Ready::CmListener)
+}
+
+fn perftest_with(program: &str, option: &str, ready: Ready) -> Program {
+    // -F: a virtual CPU's frequency is not what it claims.
+    let server = format!("{program} {option} -F -n 213 -p PORT");
+    let client = format!("{server} SERVER");
+    Program::new(server, client, ready, &["#iterations", " 213 "])
+}
+
+fn qperf() -> Program {
+    Program::new(
+        "qperf -lp PORT",
+        "qperf SERVER -lp PORT -t 1 -to 30 -cm1 rc_bw rc_lat quit",
+        Ready::TcpListener,
+        &["bw  =", "latency  ="],
+    )
+}
+
+fn fio(client: &str, server: &str) -> Program {
+    let fio = "fio --name=job --ioengine=rdma --port=PORT --bs=64k --size=4m";
+    Program::new(
+        format!("{fio} --rw=read {server}"),
+        format!("{fio} --rw=write --hostname=SERVER {client}"),
+        Ready::CmListener,
+        &["err= 0", "io=4096KiB"],
+    )
+}
+
+impl Program {
+    fn new(
+        server: impl Into<String>,
+        client: impl Into<String>,
+        ready: Ready,
+        proof: &'static [&'static str],
+    ) -> Self {
+        Self { server: server.into(), client: client.into(), port: free_port(), ready, proof }
+    }
+
+    fn run(&self, server_host: Host, client_host: Host) {
+        let port = self.port;
+        let command = |line: &str, host: Host| -> Command {
+            let line = line
+                .replace("PORT", &port.to_string())
+                .replace("GID", &host.gid_index().to_string())
+                .replace("HERE", &host.addr().to_string())
+                .replace("SERVER4", &server_host.over_ipv4().addr().to_string())
+                .replace("SERVER", &server_host.addr().to_string());
+            let mut words = line.split_whitespace();
+            let mut command = host.command(words.next().unwrap());
+            command.args(words);
+            command
+        };
+
+        let mut server = Process::spawn(&mut command(&self.server, server_host));
+        match self.ready {
+            Ready::TcpListener => server_host.await_tcp_listener(&mut server, port),
+            Ready::CmListener => server_host.await_cm_listener(&mut server, port),
+            Ready::Member(group) => server_host.await_member(&mut server, group),
+        }
+        let mut client = Process::spawn(&mut command(&self.client, client_host));
+
+        let outputs = [client.finish(), server.finish()];
+        for proof in self.proof {
+            assert!(outputs[0].contains(proof), "the client did not print `{proof}`");
+        }
+        // The pingpongs and rping report wrong bytes, and then succeed all the same.
+        for complaint in ["invalid data", "data mismatch"] {
+            assert!(!outputs.concat().contains(complaint), "{complaint}");
+        }
+    }
+}
