@@ -22,6 +22,7 @@
 
 mod aeth;
 mod bytes;
+pub mod cm;
 mod error;
 mod frame;
 mod header;

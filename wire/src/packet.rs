@@ -28,7 +28,7 @@ impl<'a> Packet<'a> {
     pub fn parse(bytes: &'a [u8]) -> Result<Self, ParseError> {
         let (header, pad) = Header::parse(bytes)?;
         let padded = &bytes[header.wire_len()..];
-        if padded.len() % 4 != 0 {
+        if !padded.len().is_multiple_of(4) {
             return Err(ParseError::Misaligned(padded.len()));
         }
         let len =
