@@ -1,1 +1,49 @@
-//! An InfiniBand channel adapter as a state machine, without I/O.
+//! An InfiniBand channel adapter as a state machine.
+//!
+//! An [`Adapter`] holds queue pairs, completion queues and memory keys, and does what a RoCE NIC
+//! does with them, but it has no socket, clock or thread. Its owner calls verbs on it, gives it
+//! packets and the time through `handle_*`, and takes packets, events and the next deadline from
+//! `poll_*`. The live device and the simulator both run it.
+
+#![forbid(unsafe_code)]
+
+mod adapter;
+mod completion;
+mod config;
+mod counters;
+mod cq;
+mod error;
+mod event;
+mod incident;
+mod memory;
+mod protection;
+mod qp;
+mod receive_queue;
+mod resources;
+mod schedule;
+mod shuffle;
+mod sink;
+mod time;
+mod timers;
+mod window;
+mod work;
+
+pub use adapter::Adapter;
+pub use completion::{Completion, Status, WorkKind};
+pub use config::{Config, Limits};
+pub use counters::Counters;
+pub use cq::{CqId, Notify};
+pub use error::{Error, Object};
+pub use event::{Event, QpEvent};
+pub use incident::{Discard, Failure, Incident, Report, Violation};
+pub use memory::{Atomic, Buffer, Fault, Memory};
+pub use protection::{Access, AccessError, Binding, PdId, Registration, WindowError, WindowType};
+pub use qp::{
+    AckTimeout, AddressVector, AttributeMask, Capacity, QpAttributes, QpChange, QpInfo, QpSpec,
+    QpState, QpType, Retries,
+};
+pub use receive_queue::{SrqAttributes, SrqId};
+pub use sink::{Route, Sink};
+pub use time::Instant;
+pub use window::buffer_cost;
+pub use work::{Data, Destination, RecvRequest, Remote, SendFlags, SendOp, SendRequest, Sge};

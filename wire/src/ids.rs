@@ -94,6 +94,7 @@ impl Qpn {
 
 /// A memory key, local (lkey) or remote (rkey): a 24-bit index and an 8-bit tag.
 #[derive(Clone, Copy, Default, PartialEq, Eq, Hash)]
+#[repr(transparent)]
 pub struct Key(pub u32);
 
 impl Key {

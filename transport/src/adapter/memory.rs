@@ -1,0 +1,79 @@
+//! The verbs for protection domains, memory regions and memory windows.
+
+use softib_wire::Key;
+
+use super::Adapter;
+use crate::{Error, Memory, Object, PdId, Registration, WindowType};
+
+impl Adapter {
+    /// Makes a protection domain.
+    pub fn alloc_pd(&mut self) -> Result<PdId, Error> {
+        Error::check_room(Object::ProtectionDomain, self.pds.len(), self.config().limits.max_pd)?;
+        Ok(PdId(self.pds.insert(0)))
+    }
+
+    /// Removes a protection domain that nothing is in.
+    pub fn dealloc_pd(&mut self, pd: PdId) -> Result<(), Error> {
+        if self.pd_in_use(pd)? {
+            return Err(Error::InUse(Object::ProtectionDomain));
+        }
+        self.pds.remove(pd.0);
+        Ok(())
+    }
+
+    /// Whether any region, window, queue pair or shared receive queue is in the domain.
+    pub fn pd_in_use(&self, pd: PdId) -> Result<bool, Error> {
+        let members = self.pds.get(pd.0).ok_or(Error::NotFound(Object::ProtectionDomain))?;
+        Ok(*members > 0)
+    }
+
+    /// Registers memory. The one key serves as both lkey and rkey.
+    pub fn register(&mut self, terms: Registration, memory: Box<dyn Memory>) -> Result<Key, Error> {
+        self.pd_in_use(terms.pd)?;
+        let key = self.shared.keys.register(terms, memory, self.shared.config.limits.max_mr)?;
+        self.pds[terms.pd.0] += 1;
+        Ok(key)
+    }
+
+    /// Gives a region without windows new terms and, if `memory` is given, new bytes.
+    pub fn reregister(
+        &mut self,
+        key: Key,
+        terms: Registration,
+        memory: Option<Box<dyn Memory>>,
+    ) -> Result<(), Error> {
+        self.pd_in_use(terms.pd)?;
+        let old = self.shared.keys.reregister(key, terms, memory)?;
+        self.pds[old.pd.0] -= 1;
+        self.pds[terms.pd.0] += 1;
+        Ok(())
+    }
+
+    /// Removes a region, unbinds its windows, and drops its memory. Requests that still name it fail.
+    pub fn deregister(&mut self, key: Key) -> Result<(), Error> {
+        let pd = self.shared.keys.deregister(key)?;
+        self.pds[pd.0] -= 1;
+        Ok(())
+    }
+
+    /// Whether a memory window is bound to the region.
+    pub fn has_windows(&self, key: Key) -> bool {
+        self.shared.keys.has_windows(key)
+    }
+
+    /// Makes a memory window, and returns its key. It gives no access until it is bound.
+    pub fn alloc_window(&mut self, pd: PdId, window_type: WindowType) -> Result<Key, Error> {
+        self.pd_in_use(pd)?;
+        let limit = self.shared.config.limits.max_mw;
+        let key = self.shared.keys.allocate_window(pd, window_type, limit)?;
+        self.pds[pd.0] += 1;
+        Ok(key)
+    }
+
+    /// Removes the memory window that has the index of `key`.
+    pub fn dealloc_window(&mut self, key: Key) -> Result<(), Error> {
+        let pd = self.shared.keys.deallocate_window(key)?;
+        self.pds[pd.0] -= 1;
+        Ok(())
+    }
+}

@@ -1,0 +1,182 @@
+//! The adapter, and how packets and time pass through it.
+
+mod management;
+mod memory;
+mod multicast;
+mod queue_pairs;
+mod queues;
+
+use rustc_hash::FxHashMap;
+use slab::Slab;
+use softib_wire::{Envelope, Gid, PKey, Packet, Psn, Qpn, icrc};
+
+use self::management::Management;
+use crate::qp::Qp;
+use crate::resources::Resources;
+use crate::schedule::{Schedule, Turn};
+use crate::shuffle::{Purpose, Shuffle};
+use crate::window::Allowance;
+use crate::{Config, Counters, Discard, Event, Incident, Instant, Report, Sink};
+
+/// A channel adapter with one RoCEv2 port.
+///
+/// After any call, the owner should run [`poll_transmit`](Self::poll_transmit), take what
+/// [`poll_event`](Self::poll_event) has, and see to it that
+/// [`handle_timeout`](Self::handle_timeout) is called by [`poll_timeout`](Self::poll_timeout).
+pub struct Adapter {
+    shared: Resources,
+    /// For each protection domain, how many objects are in it.
+    pds: Slab<usize>,
+    qps: FxHashMap<Qpn, Box<Qp>>,
+    groups: FxHashMap<Gid, Vec<Qpn>>,
+    management: Management,
+    schedule: Schedule,
+    qp_numbers: Shuffle,
+    psns: Shuffle,
+}
+
+impl Adapter {
+    /// An adapter that holds nothing yet.
+    pub fn new(config: Config) -> Self {
+        let first = config.qp_numbers.start().get().max(Qpn::MANAGEMENT.get() + 1);
+        let last = config.qp_numbers.end().get().min(Qpn::MULTICAST.get() - 1);
+        Self {
+            pds: Slab::new(),
+            qps: FxHashMap::default(),
+            groups: FxHashMap::default(),
+            management: Management::default(),
+            schedule: Schedule::new(config.window),
+            qp_numbers: Shuffle::new(config.seed, Purpose::QpNumbers, first..=last),
+            psns: Shuffle::new(config.seed, Purpose::Psns, 0..=0xff_ffff),
+            shared: Resources::new(config),
+        }
+    }
+
+    /// Its settings.
+    pub fn config(&self) -> &Config {
+        &self.shared.config
+    }
+
+    /// The totals of all its queue pairs, past and present, and of packets that were for none.
+    pub fn counters(&self) -> &Counters {
+        &self.shared.counters
+    }
+
+    /// A first PSN that is hard to guess.
+    pub fn random_psn(&mut self) -> Psn {
+        Psn::truncate(self.psns.next())
+    }
+
+    /// Takes a datagram from the link, as the link's [ICRC check](icrc::verify) left it.
+    pub fn handle_datagram(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        checked: Result<&[u8], icrc::Error>,
+    ) {
+        self.shared.counters.packets_received += 1;
+        let delivered = checked
+            .map_err(Discard::BadIcrc)
+            .and_then(|bytes| Packet::parse(bytes).map_err(Discard::Malformed))
+            .and_then(|packet| self.deliver(now, envelope, &packet));
+        if let Err(reason) = delivered {
+            self.shared.report(None, Some(envelope.src()), Incident::Dropped(reason));
+        }
+    }
+
+    /// Acts on the deadlines that have passed.
+    pub fn handle_timeout(&mut self, now: Instant) {
+        while let Some((at, qpn)) = self.schedule.timers.pop_due(now) {
+            self.with_qp(now, qpn, |qp, shared| {
+                if qp.booking.timer.take_if(|booked| *booked == at).is_some() {
+                    qp.handle_timeout(now, shared);
+                }
+            });
+        }
+    }
+
+    /// Writes packets into `sink` until it is full or nothing more may be sent.
+    pub fn poll_transmit(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.transmit_management(sink);
+        while sink.has_room()
+            && let Some(turn) = self.schedule.next_turn()
+        {
+            match turn {
+                Turn::Responder(qpn) => {
+                    self.with_qp(now, qpn, |qp, shared| {
+                        qp.booking.responder = false;
+                        qp.send_responses(now, shared, sink);
+                    });
+                }
+                Turn::Requester(qpn) => self.send_requests(now, qpn, sink, Allowance::UNLIMITED),
+                Turn::Peer(peer) => {
+                    if let Some((qpn, allowance)) = self.schedule.first_in_line(peer) {
+                        self.send_requests(now, qpn, sink, allowance);
+                        self.schedule.offer_turn(peer);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Whether [`poll_transmit`](Self::poll_transmit) has anything to do.
+    pub fn wants_to_transmit(&self) -> bool {
+        self.schedule.has_turns() || self.management.wants_to_transmit()
+    }
+
+    /// When [`handle_timeout`](Self::handle_timeout) is next due.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.schedule.timers.next()
+    }
+
+    /// The next completion notification or asynchronous event.
+    pub fn poll_event(&mut self) -> Option<Event> {
+        self.shared.events.pop_front()
+    }
+
+    /// The next account of something that went wrong. Only the latest few hundred are kept.
+    pub fn poll_report(&mut self) -> Option<Report> {
+        self.shared.reports.pop_front()
+    }
+
+    fn deliver(
+        &mut self,
+        now: Instant,
+        envelope: &Envelope,
+        packet: &Packet<'_>,
+    ) -> Result<(), Discard> {
+        let header = &packet.header;
+        tracing::trace!("from {}: {header}, {} bytes", envelope.src(), packet.payload.len());
+        self.shared.counters.bytes_received += packet.payload.len() as u64;
+        if !PKey::DEFAULT.admits(header.pkey) {
+            return Err(Discard::WrongPKey(header.pkey));
+        }
+        match header.dest_qp {
+            _ if envelope.dst().is_multicast() => self.deliver_to_group(now, envelope, packet),
+            Qpn::MANAGEMENT => self.deliver_management(envelope, packet),
+            qpn => self
+                .with_qp(now, qpn, |qp, shared| qp.handle_packet(now, shared, envelope, packet))
+                .ok_or(Discard::UnknownQp(qpn)),
+        }
+    }
+
+    fn send_requests(&mut self, now: Instant, qpn: Qpn, sink: &mut dyn Sink, allowance: Allowance) {
+        let Some(qp) = self.qps.get_mut(&qpn) else { return };
+        let pause = qp.send_requests(now, &mut self.shared, sink, allowance);
+        self.schedule.end_turn(qp, pause);
+        self.schedule.update(now, qp);
+    }
+
+    /// Acts on a queue pair, if it exists, and schedules whatever it then has to do.
+    fn with_qp<T>(
+        &mut self,
+        now: Instant,
+        qpn: Qpn,
+        act: impl FnOnce(&mut Qp, &mut Resources) -> T,
+    ) -> Option<T> {
+        let qp = self.qps.get_mut(&qpn)?;
+        let result = act(qp, &mut self.shared);
+        self.schedule.update(now, qp);
+        Some(result)
+    }
+}

@@ -1,0 +1,98 @@
+//! The verbs for queue pairs.
+
+use softib_wire::Qpn;
+
+use super::Adapter;
+use crate::qp::Qp;
+use crate::{AddressVector, Counters, Error, Event, Instant, Object, QpChange, QpInfo, QpSpec};
+use crate::{RecvRequest, SendRequest};
+
+pub(super) const NO_QP: Error = Error::NotFound(Object::QueuePair);
+
+impl Adapter {
+    /// Makes a queue pair, in RESET.
+    pub fn create_qp(&mut self, mut spec: QpSpec) -> Result<Qpn, Error> {
+        self.pd_in_use(spec.pd)?;
+        self.cq_in_use(spec.send_cq)?;
+        self.cq_in_use(spec.recv_cq)?;
+        if let Some(srq) = spec.srq {
+            self.srq_in_use(srq)?;
+            (spec.capacity.max_recv_wr, spec.capacity.max_recv_sge) = (0, 0);
+        }
+        let limits = &self.shared.config.limits;
+        spec.capacity.check(limits)?;
+        let (object, limit) = (Object::QueuePair, limits.max_qp.min(self.qp_numbers.len()));
+        Error::check_room(object, self.qps.len(), limit)?;
+        let number = self.qp_numbers.deal(|number| !self.qps.contains_key(&Qpn::truncate(number)));
+        let qpn = Qpn::truncate(number.ok_or(Error::TooMany { object, limit })?);
+
+        self.count_users(&spec, |users| *users += 1);
+        self.qps.insert(qpn, Box::new(Qp::new(qpn, spec, &self.shared)));
+        Ok(qpn)
+    }
+
+    /// Changes a queue pair's state or attributes.
+    pub fn modify_qp(&mut self, now: Instant, qpn: Qpn, change: &QpChange) -> Result<(), Error> {
+        self.with_qp(now, qpn, |qp, shared| qp.modify(now, shared, change)).ok_or(NO_QP)?
+    }
+
+    /// A queue pair as it is now.
+    pub fn query_qp(&self, qpn: Qpn) -> Result<QpInfo, Error> {
+        Ok(self.qps.get(&qpn).ok_or(NO_QP)?.info())
+    }
+
+    /// What a queue pair has done.
+    pub fn qp_counters(&self, qpn: Qpn) -> Result<&Counters, Error> {
+        Ok(self.qps.get(&qpn).ok_or(NO_QP)?.counters())
+    }
+
+    /// Removes a queue pair that is in no multicast group, with its work, and with its
+    /// completions and events that are still queued.
+    pub fn destroy_qp(&mut self, now: Instant, qpn: Qpn) -> Result<(), Error> {
+        if self.groups_of(qpn).next().is_some() {
+            return Err(Error::InUse(Object::QueuePair));
+        }
+        let mut qp = self.qps.remove(&qpn).ok_or(NO_QP)?;
+        qp.reset(now, &mut self.shared);
+        self.count_users(qp.spec(), |users| *users -= 1);
+        self.shared.events.retain(|event| !matches!(event, Event::Qp(of, _) if *of == qpn));
+        self.schedule.leave(&mut qp);
+        let booked = |at, qpn| self.qps.get(&qpn).is_some_and(|qp| qp.booking.timer == Some(at));
+        self.schedule.timers.compact(self.qps.len(), booked);
+        Ok(())
+    }
+
+    /// Adds a request to a queue pair's send queue.
+    pub fn post_send(
+        &mut self,
+        now: Instant,
+        qpn: Qpn,
+        request: &SendRequest<'_>,
+    ) -> Result<(), Error> {
+        self.with_qp(now, qpn, |qp, shared| qp.post_send(now, shared, request)).ok_or(NO_QP)?
+    }
+
+    /// Adds a request to a queue pair's receive queue.
+    pub fn post_recv(
+        &mut self,
+        now: Instant,
+        qpn: Qpn,
+        request: &RecvRequest<'_>,
+    ) -> Result<(), Error> {
+        self.qps.get_mut(&qpn).ok_or(NO_QP)?.post_recv(now, &mut self.shared, request)
+    }
+
+    /// Checks that datagrams can be sent to `address`, as making an address handle does.
+    pub fn check_address(&self, address: &AddressVector) -> Result<(), Error> {
+        address.check(&self.shared.config)
+    }
+
+    fn count_users(&mut self, spec: &QpSpec, change: impl Fn(&mut usize)) {
+        change(&mut self.pds[spec.pd.0]);
+        change(&mut self.shared.cqs[spec.send_cq.0].users);
+        change(&mut self.shared.cqs[spec.recv_cq.0].users);
+        if let Some(srq) = spec.srq {
+            change(&mut self.shared.srqs[srq.0].users);
+        }
+    }
+}

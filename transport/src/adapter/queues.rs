@@ -1,0 +1,124 @@
+//! The verbs for completion queues and shared receive queues.
+
+use super::Adapter;
+use crate::cq::CompletionQueue;
+use crate::receive_queue::{ReceiveQueue, SharedReceiveQueue};
+use crate::{
+    Completion, CqId, Error, Event, Notify, Object, PdId, RecvRequest, SrqAttributes, SrqId,
+};
+
+const NO_CQ: Error = Error::NotFound(Object::CompletionQueue);
+const NO_SRQ: Error = Error::NotFound(Object::SharedReceiveQueue);
+
+impl Adapter {
+    /// Makes a completion queue that holds exactly `capacity` completions.
+    pub fn create_cq(&mut self, capacity: u32) -> Result<CqId, Error> {
+        let limits = &self.shared.config.limits;
+        Error::check_range("cqe", capacity, 1, limits.max_cqe)?;
+        Error::check_room(Object::CompletionQueue, self.shared.cqs.len(), limits.max_cq)?;
+        Ok(CqId(self.shared.cqs.insert(CompletionQueue::new(capacity))))
+    }
+
+    /// Changes a completion queue's capacity, to no less than what it holds.
+    pub fn resize_cq(&mut self, id: CqId, capacity: u32) -> Result<(), Error> {
+        let cq = self.shared.cqs.get_mut(id.0).ok_or(NO_CQ)?;
+        Error::check_range("cqe", capacity, cq.len().max(1), self.shared.config.limits.max_cqe)?;
+        cq.capacity = capacity;
+        Ok(())
+    }
+
+    /// Removes a completion queue that no queue pair uses, with its events that are still queued.
+    pub fn destroy_cq(&mut self, id: CqId) -> Result<(), Error> {
+        if self.cq_in_use(id)? {
+            return Err(Error::InUse(Object::CompletionQueue));
+        }
+        self.shared.cqs.remove(id.0);
+        let own = [Event::Completion(id), Event::CqOverrun(id)];
+        self.shared.events.retain(|event| !own.contains(event));
+        Ok(())
+    }
+
+    /// Whether a queue pair completes its work there.
+    pub fn cq_in_use(&self, id: CqId) -> Result<bool, Error> {
+        Ok(self.shared.cqs.get(id.0).ok_or(NO_CQ)?.users > 0)
+    }
+
+    /// Asks for one [`Event::Completion`], when the next such completion is added.
+    pub fn arm_cq(&mut self, id: CqId, notify: Notify) -> Result<(), Error> {
+        self.shared.cqs.get_mut(id.0).ok_or(NO_CQ)?.arm(notify);
+        Ok(())
+    }
+
+    /// How many completions wait to be polled.
+    pub fn cq_len(&self, id: CqId) -> u32 {
+        self.shared.cqs.get(id.0).map_or(0, CompletionQueue::len)
+    }
+
+    /// Takes the oldest completion.
+    pub fn poll_cq(&mut self, id: CqId) -> Option<Completion> {
+        let entry = self.shared.cqs.get_mut(id.0)?.pop()?;
+        if entry.frees > 0
+            && let Some(qp) = self.qps.get_mut(&entry.completion.qpn)
+        {
+            qp.free_send_slots(entry.frees);
+        }
+        Some(entry.completion)
+    }
+
+    /// Makes a shared receive queue, with its limit off.
+    pub fn create_srq(&mut self, pd: PdId, max_wr: u32, max_sge: u32) -> Result<SrqId, Error> {
+        self.pd_in_use(pd)?;
+        let limits = &self.shared.config.limits;
+        Error::check_range("max_wr", max_wr, 1, limits.max_srq_wr)?;
+        Error::check_range("max_sge", max_sge, 0, limits.max_sge)?;
+        Error::check_room(Object::SharedReceiveQueue, self.shared.srqs.len(), limits.max_srq)?;
+        self.pds[pd.0] += 1;
+        let queue = ReceiveQueue::new(pd, max_wr, max_sge.max(1));
+        Ok(SrqId(self.shared.srqs.insert(SharedReceiveQueue { queue, limit: 0, users: 0 })))
+    }
+
+    /// Resizes a shared receive queue, sets its limit, or both.
+    pub fn modify_srq(
+        &mut self,
+        id: SrqId,
+        max_wr: Option<u32>,
+        limit: Option<u32>,
+    ) -> Result<(), Error> {
+        let srq = self.shared.srqs.get_mut(id.0).ok_or(NO_SRQ)?;
+        if let Some(max_wr) = max_wr {
+            let most = self.shared.config.limits.max_srq_wr;
+            Error::check_range("max_wr", max_wr, srq.queue.len().max(1), most)?;
+        }
+        let (max_wr, limit) = (max_wr.unwrap_or(srq.queue.max_wr), limit.unwrap_or(srq.limit));
+        Error::check_range("srq_limit", limit, 0, max_wr)?;
+        (srq.queue.max_wr, srq.limit) = (max_wr, limit);
+        Ok(())
+    }
+
+    /// A shared receive queue's size and limit.
+    pub fn query_srq(&self, id: SrqId) -> Result<SrqAttributes, Error> {
+        let SharedReceiveQueue { queue, limit, .. } = self.shared.srqs.get(id.0).ok_or(NO_SRQ)?;
+        Ok(SrqAttributes { max_wr: queue.max_wr, max_sge: queue.max_sge, limit: *limit })
+    }
+
+    /// Adds a receive to a shared receive queue.
+    pub fn post_srq_recv(&mut self, id: SrqId, request: &RecvRequest<'_>) -> Result<(), Error> {
+        self.shared.srqs.get_mut(id.0).ok_or(NO_SRQ)?.queue.post(request)
+    }
+
+    /// Removes a shared receive queue that no queue pair uses.
+    pub fn destroy_srq(&mut self, id: SrqId) -> Result<(), Error> {
+        if self.srq_in_use(id)? {
+            return Err(Error::InUse(Object::SharedReceiveQueue));
+        }
+        let srq = self.shared.srqs.remove(id.0);
+        self.pds[srq.queue.pd.0] -= 1;
+        self.shared.events.retain(|event| *event != Event::SrqLimit(id));
+        Ok(())
+    }
+
+    /// Whether a queue pair takes its receives from it.
+    pub fn srq_in_use(&self, id: SrqId) -> Result<bool, Error> {
+        Ok(self.shared.srqs.get(id.0).ok_or(NO_SRQ)?.users > 0)
+    }
+}

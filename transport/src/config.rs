@@ -1,0 +1,107 @@
+//! What an adapter's owner decides.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use softib_wire::{Mtu, Qpn};
+
+/// The settings of an [`Adapter`](crate::Adapter).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// The port's address, which is also its GID.
+    pub address: IpAddr,
+    /// The source of keys, QP numbers and PSNs. They are as hard to guess as this is.
+    pub seed: u128,
+    /// The port's active MTU.
+    pub mtu: Mtu,
+    /// The numbers to give to queue pairs. 0, 1 and 0xffffff are never given.
+    pub qp_numbers: RangeInclusive<Qpn>,
+    /// How many objects there may be, and how large.
+    pub limits: Limits,
+    /// The most [buffer space](crate::buffer_cost) that reliable traffic with one peer may take.
+    /// With `None` the adapter sends as a NIC does, as fast as its link allows.
+    pub window: Option<u64>,
+    /// Shorter ACK timeouts are raised to this one.
+    pub min_ack_timeout: Duration,
+    /// Multiplies every wait that can end in an error.
+    pub timeout_scale: u32,
+}
+
+impl Config {
+    /// A plain NIC at `address`: MTU 4096, no window, and timeouts as they are asked for.
+    pub fn new(address: IpAddr, seed: u128) -> Self {
+        Self {
+            address,
+            seed,
+            mtu: Mtu::Mtu4096,
+            qp_numbers: Qpn::truncate(0)..=Qpn::MULTICAST,
+            limits: Limits::default(),
+            window: None,
+            min_ack_timeout: Duration::ZERO,
+            timeout_scale: 1,
+        }
+    }
+}
+
+/// How many objects an adapter holds, and how large. Memory is taken only as it is used.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Limits {
+    /// Protection domains.
+    pub max_pd: u32,
+    /// Memory regions.
+    pub max_mr: u32,
+    /// Memory windows.
+    pub max_mw: u32,
+    /// Completion queues.
+    pub max_cq: u32,
+    /// Entries in one completion queue.
+    pub max_cqe: u32,
+    /// Queue pairs.
+    pub max_qp: u32,
+    /// Work requests in one send or receive queue.
+    pub max_qp_wr: u32,
+    /// Shared receive queues.
+    pub max_srq: u32,
+    /// Work requests in one shared receive queue.
+    pub max_srq_wr: u32,
+    /// Scatter/gather entries in one work request.
+    pub max_sge: u32,
+    /// Bytes of inline data in one work request.
+    pub max_inline_data: u32,
+    /// Bytes in one message.
+    pub max_msg_size: u32,
+    /// READs and atomics under way on one queue pair, in each direction.
+    pub max_rd_atomic: u8,
+    /// Multicast groups.
+    pub max_mcast_grp: u32,
+    /// Queue pairs attached to one multicast group.
+    pub max_mcast_qp_attach: u32,
+    /// Entries in the GID table. Each holds the port's address.
+    pub gid_table_len: u8,
+}
+
+impl Default for Limits {
+    fn default() -> Self {
+        Self {
+            max_pd: 1 << 20,
+            max_mr: 1 << 20,
+            max_mw: 1 << 20,
+            max_cq: 1 << 20,
+            max_cqe: (1 << 22) - 1,
+            max_qp: 1 << 17,
+            max_qp_wr: 1 << 15,
+            max_srq: 1 << 17,
+            max_srq_wr: 1 << 15,
+            max_sge: 32,
+            max_inline_data: 1024,
+            max_msg_size: 1 << 31,
+            max_rd_atomic: 128,
+            max_mcast_grp: 256,
+            max_mcast_qp_attach: 256,
+            gid_table_len: 4,
+        }
+    }
+}

@@ -1,0 +1,40 @@
+//! Running totals.
+
+use std::collections::BTreeMap;
+
+/// What a queue pair, or a whole adapter, has done since it was made.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Counters {
+    /// Packets sent, retransmissions included.
+    pub packets_sent: u64,
+    /// Packets that arrived, dropped ones included.
+    pub packets_received: u64,
+    /// Payload bytes in the packets sent.
+    pub bytes_sent: u64,
+    /// Payload bytes in the well-formed packets that arrived.
+    pub bytes_received: u64,
+    /// Requests and responses that were sent again.
+    pub retransmitted_packets: u64,
+    /// Times that the ACK timeout ran out.
+    pub timeouts: u64,
+    /// NAKs sent, other than RNR.
+    pub naks_sent: u64,
+    /// NAKs received, other than RNR.
+    pub naks_received: u64,
+    /// RNR NAKs sent.
+    pub rnr_naks_sent: u64,
+    /// RNR NAKs received.
+    pub rnr_naks_received: u64,
+    /// Times that a later response showed an earlier one to be lost.
+    pub implied_naks: u64,
+    /// Packets dropped, by the [name](crate::Discard::name) of the reason.
+    pub drops: BTreeMap<&'static str, u64>,
+}
+
+impl Counters {
+    /// How many packets were dropped for the reason with this name.
+    pub fn dropped(&self, reason: &str) -> u64 {
+        self.drops.get(reason).copied().unwrap_or(0)
+    }
+}

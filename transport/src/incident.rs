@@ -1,0 +1,221 @@
+//! The reason behind every drop, NAK and failed work request.
+//!
+//! Counters, traces, completion statuses and the explanations that users read all come from
+//! these values.
+
+use std::fmt;
+use std::net::IpAddr;
+
+use softib_wire::{Mtu, NakCode, PKey, ParseError, Psn, QKey, Qpn, icrc};
+
+use crate::{Access, AccessError, QpEvent, QpState, QpType, Status, WindowError, WorkKind};
+
+/// An incident, and where it happened.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Report {
+    /// The local queue pair, if it concerns one.
+    pub qpn: Option<Qpn>,
+    /// The other end, if it is known.
+    pub peer: Option<IpAddr>,
+    /// What happened.
+    pub incident: Incident,
+}
+
+impl fmt::Display for Report {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match (self.qpn, self.peer) {
+            (Some(qpn), Some(peer)) => write!(f, "QP {qpn} (peer {peer}): ")?,
+            (Some(qpn), None) => write!(f, "QP {qpn}: ")?,
+            (None, Some(peer)) => write!(f, "from {peer}: ")?,
+            (None, None) => {}
+        }
+        self.incident.fmt(f)
+    }
+}
+
+/// Something that went wrong after the call that asked for it had returned, or without one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Incident {
+    #[error("dropped a packet: {0}")]
+    Dropped(Discard),
+    #[error("refused the peer's request: {0}")]
+    Refused(Violation),
+    #[error("{kind} {id:#x} failed: {failure}")]
+    Failed { id: u64, kind: WorkKind, failure: Failure },
+    #[error("a completion was lost: its CQ of {capacity} entries is full")]
+    CqOverrun { capacity: u32 },
+}
+
+/// Why a packet that arrived was not acted on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Discard {
+    #[error(transparent)]
+    BadIcrc(icrc::Error),
+    #[error(transparent)]
+    Malformed(ParseError),
+    #[error("P_Key {0} is not of the default partition")]
+    WrongPKey(PKey),
+    #[error("there is no QP {0}")]
+    UnknownQp(Qpn),
+    #[error("the QP is in {0}")]
+    WrongState(QpState),
+    #[error("the QP is {0}, and the packet is of another service")]
+    WrongService(QpType),
+    #[error("the QP is not connected to its sender, {0}")]
+    WrongSource(IpAddr),
+    #[error("its Q_Key is {received}, and the QP's is {expected}")]
+    WrongQKey { expected: QKey, received: QKey },
+    #[error("no QP is attached to the group {0}")]
+    NotSubscribed(IpAddr),
+    #[error("congestion notifications are not acted on")]
+    Cnp,
+    #[error("PSN {received} is ahead of the expected {expected}")]
+    OutOfSequence { expected: Psn, received: Psn },
+    #[error("PSN {received} is behind the expected {expected}")]
+    Duplicate { expected: Psn, received: Psn },
+    #[error("PSN {0} has been acknowledged already")]
+    StaleResponse(Psn),
+    #[error("it answers PSN {0}, which was never sent")]
+    GhostResponse(Psn),
+    #[error("no receive is posted")]
+    NoReceive,
+    /// An unreliable service has no NAK to refuse a request with.
+    #[error(transparent)]
+    Invalid(Violation),
+}
+
+impl Discard {
+    /// The reason's name among the [counters](crate::Counters::drops).
+    pub const fn name(&self) -> &'static str {
+        match self {
+            Self::BadIcrc(_) => "bad_icrc",
+            Self::Malformed(_) => "malformed",
+            Self::WrongPKey(_) => "wrong_pkey",
+            Self::UnknownQp(_) => "unknown_qp",
+            Self::WrongState(_) => "wrong_state",
+            Self::WrongService(_) => "wrong_service",
+            Self::WrongSource(_) => "wrong_source",
+            Self::WrongQKey { .. } => "wrong_qkey",
+            Self::NotSubscribed(_) => "not_subscribed",
+            Self::Cnp => "cnp",
+            Self::OutOfSequence { .. } => "out_of_sequence",
+            Self::Duplicate { .. } => "duplicate",
+            Self::StaleResponse(_) => "stale_response",
+            Self::GhostResponse(_) => "ghost_response",
+            Self::NoReceive => "no_receive",
+            Self::Invalid(_) => "invalid_request",
+        }
+    }
+}
+
+/// Why a responder cannot carry out a request that came in sequence.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Violation {
+    #[error("its opcode does not follow from the packet before")]
+    OpcodeSequence,
+    #[error("its operation is not supported")]
+    Unsupported,
+    #[error("the QP's access flags lack {0}")]
+    NotEnabled(Access),
+    #[error("more than max_dest_rd_atomic ({0}) READs and atomics are under way")]
+    TooManyReads(u8),
+    #[error("a packet of {len} bytes does not fit this end's path MTU of {mtu}")]
+    MtuMismatch { len: u32, mtu: Mtu },
+    #[error("its payload does not add up to the {0} bytes that it announced")]
+    WrongLength(u32),
+    #[error("its {0} bytes are above the largest message")]
+    TooLong(u64),
+    #[error("the atomic's address {0:#x} is not a multiple of 8")]
+    Misaligned(u64),
+    #[error("a message of at least {needed} bytes does not fit the receive of {capacity}")]
+    ReceiveTooSmall { needed: u64, capacity: u64 },
+    #[error("the receive's buffer cannot be written: {0}")]
+    BadReceive(AccessError),
+    #[error(transparent)]
+    Access(AccessError),
+    #[error(transparent)]
+    Invalidate(WindowError),
+}
+
+impl Violation {
+    /// The NAK that tells the requester.
+    pub(crate) fn nak(&self) -> NakCode {
+        match self {
+            Self::BadReceive(_) => NakCode::RemoteOperation,
+            Self::Access(_) | Self::Invalidate(_) => NakCode::RemoteAccess,
+            _ => NakCode::InvalidRequest,
+        }
+    }
+
+    /// The status of the receive that the request had taken.
+    pub(crate) fn status(&self) -> Status {
+        match self {
+            Self::ReceiveTooSmall { .. } => Status::LocalLength,
+            Self::BadReceive(_) => Status::LocalProtection,
+            Self::Access(_) | Self::Invalidate(_) => Status::LocalAccess,
+            _ => Status::RemoteInvalidRequest,
+        }
+    }
+
+    /// The event that tells the program when the request had taken no receive.
+    pub(crate) fn event(&self) -> QpEvent {
+        match self {
+            Self::Access(_) => QpEvent::AccessViolation,
+            _ => QpEvent::InvalidRequest,
+        }
+    }
+
+    /// Whether the posted receive is at fault, which is an error on unreliable services too.
+    pub(crate) fn blames_receive(&self) -> bool {
+        matches!(self, Self::ReceiveTooSmall { .. } | Self::BadReceive(_))
+    }
+}
+
+/// Why a request of the send queue failed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Failure {
+    #[error("its length is {len}, and must be from {min} to {max}")]
+    Length { len: u64, min: u32, max: u32 },
+    #[error(transparent)]
+    Access(AccessError),
+    #[error(transparent)]
+    Window(WindowError),
+    #[error("the peer answered PSN {psn} with a NAK: {code}")]
+    Nak { psn: Psn, code: NakCode },
+    #[error("the response to PSN {0} is of the wrong kind")]
+    WrongResponse(Psn),
+    #[error("a response of {len} bytes does not fit this end's path MTU of {mtu}")]
+    MtuMismatch { len: u32, mtu: Mtu },
+    #[error("QP {dest_qp} did not acknowledge PSN {psn} in {attempts} attempts")]
+    RetryExceeded { dest_qp: Qpn, psn: Psn, attempts: u8 },
+    #[error("QP {dest_qp} had no receive posted in {attempts} attempts")]
+    RnrRetryExceeded { dest_qp: Qpn, attempts: u8 },
+}
+
+impl Failure {
+    /// The status of the request's completion.
+    pub fn status(&self) -> Status {
+        match self {
+            Self::Length { .. } => Status::LocalLength,
+            Self::Access(_) => Status::LocalProtection,
+            Self::Window(_) => Status::WindowBind,
+            Self::Nak { code: NakCode::InvalidRequest, .. } => Status::RemoteInvalidRequest,
+            Self::Nak { code: NakCode::RemoteAccess, .. } => Status::RemoteAccess,
+            Self::Nak { code: NakCode::RemoteOperation, .. } => Status::RemoteOperation,
+            Self::Nak { .. } | Self::WrongResponse(_) | Self::MtuMismatch { .. } => {
+                Status::BadResponse
+            }
+            Self::RetryExceeded { .. } => Status::RetryExceeded,
+            Self::RnrRetryExceeded { .. } => Status::RnrRetryExceeded,
+        }
+    }
+}

@@ -1,0 +1,104 @@
+//! What a requester and a responder both work with.
+
+use std::time::Duration;
+
+use softib_wire::{Header, Operation, Psn, Qpn, Service};
+
+use crate::cq::{Entry, Pushed};
+use crate::protection::Accessor;
+use crate::resources::Resources;
+use crate::sink::{self, Sink};
+use crate::{Counters, CqId, Discard, Event, Incident, Instant, Route};
+use crate::{QpAttributes, QpEvent, QpSpec, QpState, QpType};
+
+/// The state and attributes of a queue pair: all that its two halves share.
+pub(super) struct Common {
+    pub(super) number: Qpn,
+    pub(super) spec: QpSpec,
+    pub(super) state: QpState,
+    pub(super) attributes: QpAttributes,
+    /// The ACK timeout, after the adapter's floor and scale.
+    pub(super) ack_timeout: Option<Duration>,
+    pub(super) counters: Counters,
+    /// One of its completions found the CQ full.
+    pub(super) lost_completion: bool,
+}
+
+impl Common {
+    pub(super) fn is_reliable(&self) -> bool {
+        self.spec.qp_type == QpType::Rc
+    }
+
+    pub(super) fn accessor(&self) -> Accessor {
+        Accessor { pd: self.spec.pd, qpn: self.number }
+    }
+
+    /// The headers of a packet to the connected peer.
+    pub(super) fn header(&self, operation: Operation, psn: Psn) -> Header {
+        let service = if self.is_reliable() { Service::Rc } else { Service::Uc };
+        Header::new(service, operation, self.attributes.dest_qp, psn)
+    }
+}
+
+/// One half of a queue pair has failed and has said why. The rest is to be flushed.
+pub(super) struct Broken;
+
+pub(super) struct Context<'a> {
+    pub(super) now: Instant,
+    pub(super) qp: &'a mut Common,
+    pub(super) shared: &'a mut Resources,
+}
+
+impl Context<'_> {
+    /// Sends a packet whose `len` bytes of payload come from `fill`, unless that fails.
+    pub(super) fn emit<E>(
+        &mut self,
+        sink: &mut dyn Sink,
+        route: &Route,
+        header: &Header,
+        len: u32,
+        fill: impl FnOnce(&Self, &mut [u8]) -> Result<(), E>,
+    ) -> Result<(), E> {
+        sink::emit(sink, route, header, len as usize, |payload| fill(self, payload))?;
+        self.count(|counters| {
+            counters.packets_sent += 1;
+            counters.bytes_sent += u64::from(len);
+        });
+        Ok(())
+    }
+
+    pub(super) fn complete(&mut self, id: CqId, entry: Entry) {
+        let cq = &mut self.shared.cqs[id.0];
+        match cq.push(entry) {
+            Pushed::Quietly => {}
+            Pushed::Notifying => self.shared.events.push_back(Event::Completion(id)),
+            Pushed::Overrunning => {
+                let capacity = cq.capacity;
+                self.shared.events.push_back(Event::CqOverrun(id));
+                self.report(Incident::CqOverrun { capacity });
+                self.qp.lost_completion = true;
+            }
+            Pushed::Lost => self.qp.lost_completion = true,
+        }
+    }
+
+    pub(super) fn raise(&mut self, event: QpEvent) {
+        self.shared.events.push_back(Event::Qp(self.qp.number, event));
+    }
+
+    pub(super) fn discard(&mut self, reason: Discard) {
+        *self.qp.counters.drops.entry(reason.name()).or_default() += 1;
+        self.report(Incident::Dropped(reason));
+    }
+
+    pub(super) fn report(&mut self, incident: Incident) {
+        let peer = Some(self.qp.attributes.address.dgid.ip()).filter(|ip| !ip.is_unspecified());
+        self.shared.report(Some(self.qp.number), peer, incident);
+    }
+
+    /// Adds to the queue pair's counters and to the adapter's.
+    pub(super) fn count(&mut self, add: impl Fn(&mut Counters)) {
+        add(&mut self.qp.counters);
+        add(&mut self.shared.counters);
+    }
+}

@@ -1,0 +1,314 @@
+//! A queue pair: a requester and a responder, and the state machine that governs both.
+
+mod attributes;
+mod change;
+mod context;
+mod requester;
+mod responder;
+
+use std::net::IpAddr;
+
+use softib_wire::{Envelope, Packet, Qpn, Service};
+
+pub use self::attributes::{
+    AckTimeout, AddressVector, Capacity, QpAttributes, QpInfo, QpSpec, QpState, QpType, Retries,
+};
+pub use self::change::{AttributeMask, QpChange};
+use self::context::{Broken, Common, Context};
+pub(crate) use self::requester::Pause;
+use self::requester::Requester;
+use self::responder::Responder;
+use crate::resources::Resources;
+use crate::schedule::Booking;
+use crate::window::{Allowance, Feedback};
+use crate::{Counters, Discard, Error, Instant, QpEvent, RecvRequest, SendRequest, Sink};
+
+pub(crate) struct Qp {
+    common: Common,
+    requester: Requester,
+    responder: Responder,
+    /// It is in SQD, and owes an event for when it has drained.
+    notify_drained: bool,
+    pub(crate) booking: Booking,
+}
+
+/// A queue pair's two halves, with the context that they run in.
+struct Halves<'a> {
+    requester: &'a mut Requester,
+    responder: &'a mut Responder,
+    cx: Context<'a>,
+}
+
+impl Qp {
+    pub(crate) fn new(number: Qpn, spec: QpSpec, shared: &Resources) -> Self {
+        let common = Common {
+            number,
+            spec,
+            state: QpState::Reset,
+            attributes: QpAttributes::new(shared.config.mtu),
+            ack_timeout: None,
+            counters: Counters::default(),
+            lost_completion: false,
+        };
+        Self {
+            common,
+            requester: Requester::default(),
+            responder: Responder::new(&spec),
+            notify_drained: false,
+            booking: Booking::default(),
+        }
+    }
+
+    pub(crate) fn modify(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        change: &QpChange,
+    ) -> Result<(), Error> {
+        let from = self.common.state;
+        change.check(self.common.spec.qp_type, from, &shared.config)?;
+        let to = change.state.unwrap_or(from);
+        if to == QpState::Sqd && self.is_draining() {
+            return Err(Error::StillDraining);
+        }
+        change.apply(&mut self.common.attributes);
+        let (attributes, config) = (self.common.attributes, &shared.config);
+        self.common.ack_timeout = (attributes.timeout.duration())
+            .map(|wait| wait.max(config.min_ack_timeout).saturating_mul(config.timeout_scale));
+        self.notify_drained = change.notify_drained == Some(true);
+
+        match (from, to) {
+            (_, QpState::Reset) => self.reset(now, shared),
+            (_, QpState::Error) => self.run(now, shared, |qp| qp.enter_error()),
+            (QpState::Init, QpState::Rtr) => self.responder.start(attributes.rq_psn),
+            (QpState::Rtr, QpState::Rts) => self.requester.start(attributes.sq_psn),
+            _ => {}
+        }
+        self.run(now, shared, |qp| qp.cx.qp.state = to);
+        tracing::debug!("QP {} went from {from} to {to}", self.common.number);
+        Ok(())
+    }
+
+    /// Forgets all work without completing it, and takes back completions not yet polled.
+    pub(crate) fn reset(&mut self, now: Instant, shared: &mut Resources) {
+        self.run(now, shared, |qp| qp.responder.abandon_message(&mut qp.cx));
+        let Common { number, spec, .. } = self.common;
+        shared.cqs[spec.send_cq.0].purge(number);
+        shared.cqs[spec.recv_cq.0].purge(number);
+        let old = std::mem::replace(self, Self::new(number, spec, shared));
+        (self.common.counters, self.booking) = (old.common.counters, old.booking);
+    }
+
+    pub(crate) fn post_send(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        request: &SendRequest<'_>,
+    ) -> Result<(), Error> {
+        self.run(now, shared, |Halves { requester, cx, .. }| {
+            if let state @ (QpState::Reset | QpState::Init | QpState::Rtr) = cx.qp.state {
+                return Err(Error::NotReadyToSend(state));
+            }
+            requester.post(cx, request)?;
+            if let QpState::Sqe | QpState::Error = cx.qp.state {
+                requester.flush(cx);
+            }
+            Ok(())
+        })
+    }
+
+    pub(crate) fn post_recv(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        request: &RecvRequest<'_>,
+    ) -> Result<(), Error> {
+        self.run(now, shared, |Halves { responder, cx, .. }| {
+            if cx.qp.state == QpState::Reset {
+                return Err(Error::NotReadyToReceive);
+            }
+            responder.post(request)?;
+            if cx.qp.state == QpState::Error {
+                responder.flush(cx);
+            }
+            Ok(())
+        })
+    }
+
+    pub(crate) fn handle_packet(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        envelope: &Envelope,
+        packet: &Packet<'_>,
+    ) {
+        self.common.counters.packets_received += 1;
+        self.common.counters.bytes_received += packet.payload.len() as u64;
+        let admitted = self.admit(envelope, packet);
+        self.run(now, shared, |qp| match admitted {
+            Err(reason) => qp.cx.discard(reason),
+            Ok(()) if packet.header.operation.is_response() => {
+                qp.as_requester(|requester, cx| requester.handle_response(cx, packet));
+            }
+            Ok(()) => {
+                qp.as_responder(|responder, cx| responder.handle_request(cx, envelope, packet))
+            }
+        });
+    }
+
+    pub(crate) fn handle_timeout(&mut self, now: Instant, shared: &mut Resources) {
+        self.run(now, shared, |qp| qp.as_requester(Requester::handle_timeout));
+    }
+
+    pub(crate) fn send_requests(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        sink: &mut dyn Sink,
+        allowance: Allowance,
+    ) -> Pause {
+        let pause = self.run(now, shared, |qp| {
+            qp.as_requester(|requester, cx| requester.transmit(cx, sink, allowance))
+        });
+        pause.unwrap_or(Pause::Done)
+    }
+
+    pub(crate) fn send_responses(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        sink: &mut dyn Sink,
+    ) {
+        self.run(now, shared, |qp| qp.as_responder(|responder, cx| responder.transmit(cx, sink)));
+    }
+
+    /// A completion has been polled, which frees `slots` of the send queue.
+    pub(crate) fn free_send_slots(&mut self, slots: u32) {
+        self.requester.free_slots(slots);
+    }
+
+    pub(crate) fn number(&self) -> Qpn {
+        self.common.number
+    }
+
+    pub(crate) fn spec(&self) -> &QpSpec {
+        &self.common.spec
+    }
+
+    pub(crate) fn counters(&self) -> &Counters {
+        &self.common.counters
+    }
+
+    pub(crate) fn info(&self) -> QpInfo {
+        let Common { spec, state, attributes, .. } = self.common;
+        let (sq_psn, rq_psn) = (self.requester.next_psn(), self.responder.expected_psn());
+        let attributes = QpAttributes { sq_psn, rq_psn, ..attributes };
+        QpInfo { spec, state, attributes, draining: self.is_draining() }
+    }
+
+    pub(crate) fn has_requests(&self) -> bool {
+        self.requester.is_ready(&self.common)
+    }
+
+    pub(crate) fn has_responses(&self) -> bool {
+        self.responder.is_ready()
+    }
+
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        self.requester.deadline(&self.common)
+    }
+
+    /// The peer whose window its requests count against.
+    pub(crate) fn reliable_peer(&self) -> Option<IpAddr> {
+        let sends = matches!(self.common.state, QpState::Rts | QpState::Sqd);
+        (sends && self.common.is_reliable()).then(|| self.common.attributes.address.dgid.ip())
+    }
+
+    /// How much of that window it takes, and what it has learnt about the path.
+    pub(crate) fn take_flight(&mut self) -> (u64, Feedback) {
+        self.requester.take_flight()
+    }
+
+    /// The checks that a packet passes before it can change anything.
+    fn admit(&self, envelope: &Envelope, packet: &Packet<'_>) -> Result<(), Discard> {
+        let Common { spec, state, attributes, .. } = &self.common;
+        match (spec.qp_type, packet.header.service) {
+            (_, Service::Cnp) => Err(Discard::Cnp),
+            _ if matches!(state, QpState::Reset | QpState::Init | QpState::Error) => {
+                Err(Discard::WrongState(*state))
+            }
+            (QpType::Ud, Service::Ud(deth)) if deth.qkey != attributes.qkey => {
+                Err(Discard::WrongQKey { expected: attributes.qkey, received: deth.qkey })
+            }
+            (QpType::Ud, Service::Ud(_)) => Ok(()),
+            (QpType::Rc, Service::Rc) | (QpType::Uc, Service::Uc) => match envelope.src() {
+                source if source == attributes.address.dgid.ip() => Ok(()),
+                source => Err(Discard::WrongSource(source)),
+            },
+            (qp_type, _) => Err(Discard::WrongService(qp_type)),
+        }
+    }
+
+    fn is_draining(&self) -> bool {
+        self.common.state == QpState::Sqd && self.requester.is_busy()
+    }
+
+    /// Runs a step, and then raises the events that any step can make due.
+    fn run<T>(
+        &mut self,
+        now: Instant,
+        shared: &mut Resources,
+        step: impl FnOnce(&mut Halves<'_>) -> T,
+    ) -> T {
+        let cx = Context { now, qp: &mut self.common, shared };
+        let mut qp = Halves { requester: &mut self.requester, responder: &mut self.responder, cx };
+        let result = step(&mut qp);
+        if qp.cx.qp.lost_completion && qp.cx.qp.state != QpState::Error {
+            qp.cx.raise(QpEvent::Fatal);
+            qp.enter_error();
+        }
+        if self.notify_drained && qp.cx.qp.state == QpState::Sqd && !qp.requester.is_busy() {
+            self.notify_drained = false;
+            qp.cx.raise(QpEvent::SendQueueDrained);
+        }
+        result
+    }
+}
+
+impl<'a> Halves<'a> {
+    /// A failed request breaks a reliable connection. On UC and UD it stops only the send queue.
+    fn as_requester<T>(
+        &mut self,
+        step: impl FnOnce(&mut Requester, &mut Context<'a>) -> Result<T, Broken>,
+    ) -> Option<T> {
+        match step(self.requester, &mut self.cx) {
+            Ok(value) => return Some(value),
+            Err(Broken) if self.cx.qp.is_reliable() => self.enter_error(),
+            Err(Broken) => {
+                self.cx.qp.state = QpState::Sqe;
+                self.requester.flush(&mut self.cx);
+            }
+        }
+        None
+    }
+
+    fn as_responder(
+        &mut self,
+        step: impl FnOnce(&mut Responder, &mut Context<'a>) -> Result<(), Broken>,
+    ) {
+        if let Err(Broken) = step(self.responder, &mut self.cx) {
+            self.enter_error();
+        }
+    }
+
+    fn enter_error(&mut self) {
+        if std::mem::replace(&mut self.cx.qp.state, QpState::Error) == QpState::Error {
+            return;
+        }
+        self.requester.flush(&mut self.cx);
+        self.responder.flush(&mut self.cx);
+        if self.cx.qp.spec.srq.is_some() {
+            self.cx.raise(QpEvent::LastWqeReached);
+        }
+    }
+}

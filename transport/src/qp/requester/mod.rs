@@ -1,0 +1,172 @@
+//! The requester: turns the send queue into packets, and responses into completions.
+//!
+//! No packet is kept. A retransmission moves a cursor back and builds the packets again from the
+//! work requests and their memory.
+
+mod acknowledge;
+mod send_queue;
+mod transmit;
+
+use std::collections::VecDeque;
+use std::time::Duration;
+
+use softib_wire::Psn;
+
+use self::send_queue::{SendQueue, Seq};
+pub(crate) use self::transmit::Pause;
+use super::context::{Broken, Common, Context};
+use crate::window::Feedback;
+use crate::{Error, Failure, Incident, Instant, SendRequest, Status};
+
+/// After this long without an answer, a requester's packets no longer count against the window,
+/// so that a dead connection with a long timeout does not hold up the others to its peer.
+const LAPSE: Duration = Duration::from_millis(100);
+
+#[derive(Default)]
+pub(super) struct Requester {
+    queue: SendQueue,
+    /// The oldest packet that is not acknowledged.
+    unacked: Seq,
+    /// The packet to send next. It is behind `frontier` during a retransmission.
+    next: Seq,
+    /// The first packet that has never been sent.
+    frontier: Seq,
+    /// The index in `queue` of the request that `next` belongs to.
+    cursor: usize,
+    /// Where each READ and atomic between `unacked` and `next` ends.
+    awaited: VecDeque<Seq>,
+
+    /// Since when the packets in flight have gone without progress.
+    waiting_since: Option<Instant>,
+    /// Nothing is sent before then: the wait after an RNR NAK, or a link's pause.
+    resume_at: Option<Instant>,
+    /// Retries since the last progress, after timeouts and gaps.
+    retries: u8,
+    /// Retries since the last progress, after RNR NAKs.
+    rnr_retries: u8,
+    /// It has gone back for a gap and made no progress since, so more signs of it are old news.
+    recovering: bool,
+
+    /// The cost of the packets between `unacked` and `next`.
+    in_flight: u64,
+    /// The cost of what it has sent in this turn.
+    turn_cost: u64,
+    /// It sends only a few packets until one is acknowledged.
+    probing: bool,
+    /// See [`LAPSE`].
+    lapsed: bool,
+    feedback: Feedback,
+}
+
+impl Requester {
+    pub(super) fn start(&mut self, psn: Psn) {
+        self.restart_at(Seq::starting_at(psn));
+    }
+
+    pub(super) fn post(
+        &mut self,
+        cx: &Context<'_>,
+        request: &SendRequest<'_>,
+    ) -> Result<(), Error> {
+        self.queue.post(cx, request)
+    }
+
+    pub(super) fn free_slots(&mut self, slots: u32) {
+        self.queue.free_slots(slots);
+    }
+
+    /// Completes every request as flushed, in order.
+    pub(super) fn flush(&mut self, cx: &mut Context<'_>) {
+        while self.queue.complete_oldest(cx, Status::Flushed).is_some() {}
+        self.restart_at(self.frontier);
+    }
+
+    pub(super) fn next_psn(&self) -> Psn {
+        self.frontier.psn()
+    }
+
+    /// Whether a request has started and is not complete.
+    pub(super) fn is_busy(&self) -> bool {
+        self.queue.get(0).is_some_and(|request| request.started)
+    }
+
+    pub(super) fn deadline(&self, qp: &Common) -> Option<Instant> {
+        let lapse = (!self.lapsed).then_some(LAPSE);
+        let wait = qp.ack_timeout.into_iter().chain(lapse).min();
+        self.resume_at.or_else(|| Some(self.waiting_since? + wait?))
+    }
+
+    pub(super) fn handle_timeout(&mut self, cx: &mut Context<'_>) -> Result<(), Broken> {
+        self.resume_at.take_if(|at| *at <= cx.now);
+        let Some(since) = self.waiting_since else { return Ok(()) };
+        let timed_out = cx.qp.ack_timeout.is_some_and(|timeout| since + timeout <= cx.now);
+        if !timed_out && cx.now < since + LAPSE {
+            return Ok(());
+        }
+        self.feedback.unanswered_since = Some(since);
+        self.probing = cx.shared.config.window.is_some();
+        self.lapsed = true;
+        if timed_out {
+            cx.count(|counters| counters.timeouts += 1);
+            self.retry(cx)?;
+        }
+        Ok(())
+    }
+
+    pub(super) fn take_flight(&mut self) -> (u64, Feedback) {
+        (if self.lapsed { 0 } else { self.in_flight }, std::mem::take(&mut self.feedback))
+    }
+
+    /// Goes back because a packet was lost, if the retry count allows.
+    fn retry(&mut self, cx: &mut Context<'_>) -> Result<(), Broken> {
+        let attributes = &cx.qp.attributes;
+        if self.retries >= attributes.retry_count.get() {
+            let (dest_qp, psn) = (attributes.dest_qp, self.unacked.psn());
+            return self
+                .fail(cx, Failure::RetryExceeded { dest_qp, psn, attempts: self.retries + 1 });
+        }
+        self.retries += 1;
+        self.feedback.lost = true;
+        self.go_back();
+        Ok(())
+    }
+
+    /// Go-back-N: everything that is not acknowledged will be sent again.
+    fn go_back(&mut self) {
+        (self.next, self.cursor) = (self.unacked, 0);
+        self.awaited.clear();
+        self.in_flight = 0;
+        self.waiting_since = None;
+        (self.lapsed, self.recovering) = (false, false);
+    }
+
+    /// Completes the oldest requests while they are done, or fails at one that has failed.
+    fn retire(&mut self, cx: &mut Context<'_>) -> Result<(), Broken> {
+        while let Some(oldest) = self.queue.get(0).filter(|oldest| oldest.started) {
+            if let Some(failure) = &oldest.failure {
+                return self.fail(cx, **failure);
+            }
+            if oldest.end() > self.unacked {
+                break;
+            }
+            self.queue.complete_oldest(cx, Status::Success);
+            self.cursor = self.cursor.saturating_sub(1);
+        }
+        Ok(())
+    }
+
+    /// Completes the oldest request with an error.
+    fn fail(&mut self, cx: &mut Context<'_>, failure: Failure) -> Result<(), Broken> {
+        if let Some(request) = self.queue.complete_oldest(cx, failure.status()) {
+            cx.report(Incident::Failed { id: request.id, kind: request.op.kind(), failure });
+        }
+        Err(Broken)
+    }
+
+    /// Starts afresh with an empty send queue.
+    fn restart_at(&mut self, seq: Seq) {
+        let mut queue = std::mem::take(&mut self.queue);
+        queue.continue_at(seq);
+        *self = Self { queue, unacked: seq, next: seq, frontier: seq, ..Self::default() };
+    }
+}

@@ -1,0 +1,239 @@
+//! The send queue: posted requests, each with its place in the sequence of packets.
+
+use std::collections::VecDeque;
+use std::ops::{Add, Sub};
+
+use smallvec::SmallVec;
+use softib_wire::{Mtu, Psn, Trailer};
+
+use crate::cq::Entry;
+use crate::qp::context::Context;
+use crate::window::buffer_cost;
+use crate::{Completion, Data, Destination, Error, Failure, QpType, SendFlags, SendOp};
+use crate::{SendRequest, Sge, Status, WorkKind};
+
+/// A PSN that does not wrap. The queue may hold far more than 2²⁴ packets' worth of requests.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Seq(u64);
+
+impl Seq {
+    pub(super) fn starting_at(psn: Psn) -> Self {
+        Self(psn.get().into())
+    }
+
+    pub(super) fn psn(self) -> Psn {
+        Psn::truncate(self.0 as u32)
+    }
+}
+
+impl Add<u32> for Seq {
+    type Output = Self;
+
+    fn add(self, packets: u32) -> Self {
+        Self(self.0 + u64::from(packets))
+    }
+}
+
+/// The distance from an earlier packet of the same request, or of the flight.
+impl Sub for Seq {
+    type Output = u32;
+
+    fn sub(self, earlier: Self) -> u32 {
+        (self.0 - earlier.0) as u32
+    }
+}
+
+/// A posted request.
+pub(super) struct Request {
+    pub(super) id: u64,
+    pub(super) op: SendOp,
+    pub(super) flags: SendFlags,
+    pub(super) destination: Option<Destination>,
+    pub(super) bytes: Bytes,
+    pub(super) len: u32,
+    pub(super) first: Seq,
+    /// The PSNs that it uses: its packets, or for a READ its responses.
+    pub(super) packets: u32,
+    /// What each of those counts for in the window.
+    pub(super) packet_cost: u64,
+    /// A READ is asked for in parts of this many packets. They are fixed when it starts, because
+    /// a responder repeats only what it was first asked.
+    pub(super) part_packets: u32,
+    pub(super) started: bool,
+    /// It has failed at this end, and says so when the requests before it are complete.
+    pub(super) failure: Option<Box<Failure>>,
+}
+
+pub(super) enum Bytes {
+    Registered(SmallVec<[Sge; 2]>),
+    Inline(SmallVec<[u8; 64]>),
+}
+
+impl Request {
+    pub(super) fn end(&self) -> Seq {
+        self.first + self.packets
+    }
+
+    /// Where the part of a READ that holds `seq` ends. An atomic is its own only part.
+    pub(super) fn part_end(&self, seq: Seq) -> Seq {
+        self.first + (seq - self.first + 1).next_multiple_of(self.part_packets).min(self.packets)
+    }
+
+    /// The offset in the message, and the length, of the packets from `from` up to `to`.
+    pub(super) fn span(&self, from: Seq, to: Seq, mtu: Mtu) -> (u32, u32) {
+        let offset = |seq: Seq| (seq - self.first).saturating_mul(mtu.bytes()).min(self.len);
+        (offset(from), offset(to) - offset(from))
+    }
+
+    pub(super) fn sges(&self) -> &[Sge] {
+        match &self.bytes {
+            Bytes::Registered(sges) => sges,
+            Bytes::Inline(_) => &[],
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct SendQueue {
+    requests: VecDeque<Request>,
+    /// Where the next request's packets will start.
+    tail: Seq,
+    /// Slots in use. One outlasts its request, until a completion that covers it is polled.
+    taken: u32,
+    /// Requests that have ended without a completion since the last that had one.
+    unsignaled: u32,
+}
+
+impl SendQueue {
+    pub(super) fn post(
+        &mut self,
+        cx: &Context<'_>,
+        request: &SendRequest<'_>,
+    ) -> Result<(), Error> {
+        check(cx, request)?;
+        self.check_room(cx.qp.spec.capacity.max_send_wr)?;
+        let SendRequest { id, op, mut flags, .. } = *request;
+        if cx.qp.spec.signal_all {
+            flags |= SendFlags::SIGNALED;
+        }
+        let (bytes, len) = match (op, request.data) {
+            (SendOp::AtomicWrite(_, word), _) => (Bytes::Inline(SmallVec::from_slice(&word)), 8),
+            _ if op.is_local() => (Bytes::Inline(SmallVec::new()), 0),
+            (_, Data::Inline(data)) => {
+                (Bytes::Inline(SmallVec::from_slice(data)), data.len() as u64)
+            }
+            (_, Data::Sges(sges)) => {
+                (Bytes::Registered(SmallVec::from_slice(sges)), Sge::total_len(sges))
+            }
+        };
+        let (len, failure) = match message_len(cx, &op, len) {
+            Ok(len) => (len, None),
+            Err(failure) => (0, Some(Box::new(failure))),
+        };
+        let mtu = cx.qp.attributes.path_mtu;
+        let packets = if op.is_local() { 0 } else { mtu.packets(len) };
+        self.requests.push_back(Request {
+            id,
+            op,
+            flags,
+            destination: request.destination.filter(|_| cx.qp.spec.qp_type == QpType::Ud),
+            bytes,
+            len,
+            first: self.tail,
+            packets,
+            packet_cost: buffer_cost(len.min(mtu.bytes())),
+            part_packets: 1,
+            started: false,
+            failure,
+        });
+        self.tail = self.tail + packets;
+        self.taken += 1;
+        Ok(())
+    }
+
+    /// Takes out the oldest request. It gets a completion if it is signaled or did not succeed.
+    pub(super) fn complete_oldest(
+        &mut self,
+        cx: &mut Context<'_>,
+        status: Status,
+    ) -> Option<Request> {
+        let request = self.requests.pop_front()?;
+        if status == Status::Success && !request.flags.contains(SendFlags::SIGNALED) {
+            self.unsignaled += 1;
+            return Some(request);
+        }
+        let mut completion =
+            Completion::new(request.id, status, request.op.kind(), cx.qp.number, cx.now);
+        if status == Status::Success {
+            completion.len = request.len;
+        }
+        let frees = std::mem::take(&mut self.unsignaled) + 1;
+        cx.complete(cx.qp.spec.send_cq, Entry { completion, frees, solicited: false });
+        Some(request)
+    }
+
+    pub(super) fn free_slots(&mut self, slots: u32) {
+        self.taken -= slots;
+    }
+
+    pub(super) fn continue_at(&mut self, seq: Seq) {
+        self.tail = seq;
+    }
+
+    pub(super) fn get(&self, index: usize) -> Option<&Request> {
+        self.requests.get(index)
+    }
+
+    pub(super) fn get_mut(&mut self, index: usize) -> Option<&mut Request> {
+        self.requests.get_mut(index)
+    }
+
+    fn check_room(&self, capacity: u32) -> Result<(), Error> {
+        if self.taken < capacity {
+            return Ok(());
+        }
+        let awaits_polling = self.taken > self.unsignaled + self.requests.len() as u32;
+        let signaled = |request: &Request| request.flags.contains(SendFlags::SIGNALED);
+        if capacity == 0 || awaits_polling || self.requests.iter().any(signaled) {
+            return Err(Error::SendQueueFull(capacity));
+        }
+        Err(Error::SendQueueFullUnsignaled(capacity))
+    }
+}
+
+/// The mistakes that the posting call itself refuses.
+fn check(cx: &Context<'_>, request: &SendRequest<'_>) -> Result<(), Error> {
+    let (qp_type, capacity, op) = (cx.qp.spec.qp_type, &cx.qp.spec.capacity, request.op);
+    let unsupported = |kind| Err(Error::UnsupportedOperation { qp_type, kind });
+    match (qp_type, op) {
+        (QpType::Rc, _) => {}
+        (_, SendOp::Send(Trailer::Invalidate(_))) => return unsupported(WorkKind::Invalidate),
+        (QpType::Uc, _) if !op.needs_response() => {}
+        (QpType::Ud, SendOp::Send(_)) => {
+            request.destination.ok_or(Error::NoDestination)?.address.check(&cx.shared.config)?;
+        }
+        _ => return unsupported(op.kind()),
+    }
+    match request.data {
+        Data::Sges(sges) => {
+            Error::check_range("num_sge", sges.len() as u64, 0, capacity.max_send_sge.into())
+        }
+        Data::Inline(bytes) if op.carries_data() => {
+            let most = capacity.max_inline_data.into();
+            Error::check_range("the length of inline data", bytes.len() as u64, 0, most)
+        }
+        Data::Inline(_) => Err(Error::CannotInline(op.kind())),
+    }
+}
+
+/// The length of the message, given that of the buffer. As on hardware, a wrong one is accepted
+/// when posted and fails in its turn.
+fn message_len(cx: &Context<'_>, op: &SendOp, len: u64) -> Result<u32, Failure> {
+    let (min, max) = match (op, cx.qp.spec.qp_type) {
+        (SendOp::FetchAdd(..) | SendOp::CompareSwap { .. }, _) => (8, 8),
+        (_, QpType::Ud) => (0, cx.qp.attributes.path_mtu.bytes()),
+        _ => (0, cx.shared.config.limits.max_msg_size),
+    };
+    let fitting = u32::try_from(len).ok().filter(|len| (min..=max).contains(len));
+    fitting.ok_or(Failure::Length { len, min, max })
+}

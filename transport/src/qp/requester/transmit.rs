@@ -1,0 +1,207 @@
+//! From requests to packets.
+
+use std::time::Duration;
+
+use softib_wire::{AtomicEth, Deth, Header, Operation, Position, Psn, Reth, Service};
+
+use super::Requester;
+use super::send_queue::{Bytes, Request, Seq};
+use crate::qp::context::{Broken, Common, Context};
+use crate::window::{Allowance, buffer_cost};
+use crate::{AccessError, Failure, QpState, Remote, SendFlags, SendOp, Sink};
+
+/// A turn ends after this much, which is 64 KiB in full packets, and asks for an ACK.
+const TURN_COST: u64 = 16 * buffer_cost(4096);
+/// How many packets go to a peer that may not be taking any.
+const PROBE_PACKETS: u32 = 4;
+/// How long to wait when the link does not admit an unreliable packet.
+const LINK_PAUSE: Duration = Duration::from_micros(100);
+
+/// Why a requester stopped sending.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Pause {
+    /// Its turn is over, or it has nothing more that it may send.
+    Done,
+    /// The link takes no more for now.
+    SinkFull,
+    /// The responses to its next READ would not fit the window.
+    WindowFull,
+}
+
+impl Requester {
+    /// Whether it would send something if it had a turn.
+    pub(in crate::qp) fn is_ready(&self, qp: &Common) -> bool {
+        let Some(request) = self.queue.get(self.cursor) else { return false };
+        let in_flight = self.next - self.unacked;
+        // Hardware takes a depth of 0 for 1.
+        let depth = usize::from(qp.attributes.max_rd_atomic.max(1));
+        let starts_fenced = request.flags.contains(SendFlags::FENCE) && self.next == request.first;
+        let held_back = self.resume_at.is_some()
+            || request.started && request.failure.is_some()
+            || !request.started && qp.state != QpState::Rts
+            || starts_fenced && !self.awaited.is_empty()
+            || request.op.needs_response() && self.awaited.len() >= depth
+            || self.probing && in_flight >= PROBE_PACKETS
+            // Any more, and the responder could not tell a duplicate from a new packet.
+            || request.op.needs_response() && in_flight + request.packets > Psn::WINDOW
+                && in_flight > 0
+            || in_flight >= Psn::WINDOW;
+        !held_back
+    }
+
+    /// Takes a turn.
+    pub(in crate::qp) fn transmit(
+        &mut self,
+        cx: &mut Context<'_>,
+        sink: &mut dyn Sink,
+        mut allowance: Allowance,
+    ) -> Result<Pause, Broken> {
+        self.probing |= allowance.probe_only;
+        while self.is_ready(cx.qp) {
+            if !sink.has_room() {
+                return Ok(Pause::SinkFull);
+            }
+            let pause = self.step(cx, sink, &mut allowance).unwrap_or_else(|failure| {
+                if let Some(request) = self.queue.get_mut(self.cursor) {
+                    request.failure = Some(Box::new(failure));
+                }
+                None
+            });
+            self.retire(cx)?;
+            if let Some(pause) = pause {
+                self.turn_cost = 0;
+                return Ok(pause);
+            }
+        }
+        self.turn_cost = 0;
+        Ok(Pause::Done)
+    }
+
+    /// Sends one packet of the request at the cursor, or carries it out if it is local.
+    fn step(
+        &mut self,
+        cx: &mut Context<'_>,
+        sink: &mut dyn Sink,
+        allowance: &mut Allowance,
+    ) -> Result<Option<Pause>, Failure> {
+        let Some(request) = self.queue.get_mut(self.cursor) else { return Ok(Some(Pause::Done)) };
+        if !std::mem::replace(&mut request.started, true) {
+            begin(cx, request, allowance)?;
+        }
+        if request.op.is_local() {
+            self.cursor += 1;
+            return Ok(None);
+        }
+
+        let awaits = request.op.needs_response();
+        let end = if awaits { request.part_end(self.next) } else { self.next + 1 };
+        let cost = u64::from(end - self.next) * request.packet_cost;
+        if awaits && cost > allowance.room && !allowance.idle {
+            return Ok(Some(if self.turn_cost == 0 { Pause::WindowFull } else { Pause::Done }));
+        }
+        let route = request.destination.map_or(cx.qp.attributes.address, |to| to.address).route();
+        if !cx.qp.is_reliable() && !sink.admit(route.dst, cost) {
+            self.resume_at = Some(cx.now + LINK_PAUSE);
+            return Ok(Some(Pause::Done));
+        }
+        allowance.room = allowance.room.saturating_sub(cost);
+        allowance.idle = false;
+        self.turn_cost += cost;
+        let ends_turn = self.turn_cost >= TURN_COST || allowance.room < request.packet_cost;
+        let ends_request = end == request.end();
+
+        let (offset, len) = request.span(self.next, end, cx.qp.attributes.path_mtu);
+        let mut header = header(cx.qp, request, self.next, offset, len);
+        // Responders acknowledge only when asked, so the last packet before any wait must ask.
+        header.ack_request =
+            cx.qp.is_reliable() && (awaits || ends_request || ends_turn || self.probing);
+        let len = if header.operation.carries_payload() { len } else { 0 };
+        cx.emit(sink, &route, &header, len, |cx, payload| fill(cx, request, offset, payload))
+            .map_err(Failure::Access)?;
+
+        if self.next < self.frontier {
+            cx.count(|counters| counters.retransmitted_packets += 1);
+        }
+        self.next = end;
+        self.frontier = self.frontier.max(end);
+        self.cursor += usize::from(ends_request);
+        if cx.qp.is_reliable() {
+            self.in_flight += cost;
+            self.waiting_since.get_or_insert(cx.now);
+            self.awaited.extend(awaits.then_some(end));
+        } else {
+            self.unacked = end;
+        }
+        Ok(ends_turn.then_some(Pause::Done))
+    }
+}
+
+/// What happens once for each request, however often its packets are sent.
+fn begin(
+    cx: &mut Context<'_>,
+    request: &mut Request,
+    allowance: &Allowance,
+) -> Result<(), Failure> {
+    if let Some(failure) = &request.failure {
+        return Err(**failure);
+    }
+    let (keys, accessor) = (&mut cx.shared.keys, cx.qp.accessor());
+    match &request.op {
+        SendOp::Send(_) | SendOp::Write(..) => {
+            keys.check_gather(accessor.pd, request.sges()).map_err(Failure::Access)
+        }
+        SendOp::Bind(binding) => keys.bind(accessor, binding).map_err(Failure::Window),
+        SendOp::Invalidate(key) => keys.invalidate(accessor, *key).map_err(Failure::Window),
+        _ => {
+            let fitting = allowance.largest_read / request.packet_cost;
+            request.part_packets = fitting.clamp(1, request.packets.into()) as u32;
+            Ok(())
+        }
+    }
+}
+
+/// The headers of packet `seq`, which carries or asks for `len` bytes at `offset` in the message.
+fn header(qp: &Common, request: &Request, seq: Seq, offset: u32, len: u32) -> Header {
+    let position = Position::of(seq - request.first, request.packets);
+    let reth = |Remote { addr, rkey }, len| Reth { addr, rkey, len };
+    let atomic =
+        |Remote { addr, rkey }, swap_add, compare| AtomicEth { addr, rkey, swap_add, compare };
+    let operation = match request.op {
+        SendOp::Send(trailer) => Operation::send(position, trailer),
+        SendOp::Write(remote, immediate) => {
+            Operation::write(position, reth(remote, request.len), immediate)
+        }
+        SendOp::Read(remote) => Operation::ReadRequest(reth(remote.offset(offset.into()), len)),
+        SendOp::FetchAdd(remote, addend) => Operation::FetchAdd(atomic(remote, addend, 0)),
+        SendOp::CompareSwap { remote, compare, swap } => {
+            Operation::CompareSwap(atomic(remote, swap, compare))
+        }
+        SendOp::AtomicWrite(remote, _) => Operation::AtomicWrite(reth(remote, len)),
+        SendOp::Bind(_) | SendOp::Invalidate(_) => unreachable!("local requests have no packets"),
+    };
+
+    let mut header = qp.header(operation, seq.psn());
+    let takes_receive = matches!(request.op, SendOp::Send(_) | SendOp::Write(_, Some(_)));
+    header.solicited =
+        takes_receive && position.ends() && request.flags.contains(SendFlags::SOLICITED);
+    if let Some(to) = request.destination {
+        let qkey = if to.qkey.is_controlled() { qp.attributes.qkey } else { to.qkey };
+        (header.service, header.dest_qp) = (Service::Ud(Deth { qkey, src_qp: qp.number }), to.qpn);
+    }
+    header
+}
+
+fn fill(
+    cx: &Context<'_>,
+    request: &Request,
+    offset: u32,
+    payload: &mut [u8],
+) -> Result<(), AccessError> {
+    match &request.bytes {
+        Bytes::Registered(sges) => cx.shared.keys.gather(cx.qp.spec.pd, sges, offset, payload),
+        Bytes::Inline(bytes) => {
+            payload.copy_from_slice(&bytes[offset as usize..][..payload.len()]);
+            Ok(())
+        }
+    }
+}

@@ -1,0 +1,213 @@
+//! Carrying out a request that came in sequence.
+
+use softib_wire::{AtomicEth, Envelope, Operation, Packet, Reth, Trailer, icrc};
+
+use super::answers::Answer;
+use super::{Message, Refusal, Responder};
+use crate::qp::context::Context;
+use crate::{Access, Atomic, Remote, Violation, WorkKind};
+
+impl Responder {
+    /// Carries out a request of a connection, and moves the expected PSN past it.
+    pub(super) fn execute(
+        &mut self,
+        cx: &mut Context<'_>,
+        packet: &Packet<'_>,
+    ) -> Result<(), Refusal> {
+        use Operation::*;
+        let operation = packet.header.operation;
+        match (self.message, operation) {
+            (Message::None, SendFirst | SendOnly(_)) => {
+                self.receives.take(cx)?;
+                self.send(cx, packet, 0)?;
+            }
+            (Message::Send { received }, SendMiddle | SendLast(_)) => {
+                self.send(cx, packet, received)?
+            }
+            (Message::None, WriteFirst(reth) | WriteOnly(reth, _)) => {
+                check_enabled(cx, Access::REMOTE_WRITE)?;
+                self.write(cx, packet, target(reth), reth.len, 0)?;
+            }
+            (Message::Write { target, len, received }, WriteMiddle | WriteLast(_)) => {
+                self.write(cx, packet, target, len, received)?;
+            }
+            (Message::None, ReadRequest(reth)) => return Ok(self.read(cx, reth)?),
+            (Message::None, FetchAdd(eth)) => {
+                return Ok(self.atomic(cx, eth, Atomic::FetchAdd(eth.swap_add))?);
+            }
+            (Message::None, CompareSwap(eth)) => {
+                let swap = Atomic::CompareSwap { compare: eth.compare, swap: eth.swap_add };
+                return Ok(self.atomic(cx, eth, swap)?);
+            }
+            (Message::None, AtomicWrite(reth)) => {
+                return Ok(self.atomic_write(cx, reth, packet.payload)?);
+            }
+            (_, Flush(..)) => return Err(Violation::Unsupported.into()),
+            _ => return Err(Violation::OpcodeSequence.into()),
+        }
+        self.expected = self.expected.plus(1);
+        if operation.position().ends() {
+            (self.message, self.msn) = (Message::None, self.msn.next());
+        }
+        if packet.header.ack_request && cx.qp.is_reliable() {
+            self.answers.acknowledge();
+        }
+        Ok(())
+    }
+
+    pub(super) fn receive_datagram(
+        &mut self,
+        cx: &mut Context<'_>,
+        envelope: &Envelope,
+        packet: &Packet<'_>,
+    ) -> Result<(), Refusal> {
+        check_fits_mtu(cx, packet)?;
+        self.receives.take(cx)?;
+        let grh = envelope.grh(packet.wire_len() + icrc::LEN);
+        let len = self.receives.fill(cx, grh.len() as u32, packet.payload)?;
+        self.receives.fill(cx, 0, &grh)?;
+        self.receives.complete(cx, WorkKind::Recv, len, packet);
+        Ok(())
+    }
+
+    fn send(
+        &mut self,
+        cx: &mut Context<'_>,
+        packet: &Packet<'_>,
+        received: u32,
+    ) -> Result<(), Violation> {
+        check_fits_mtu(cx, packet)?;
+        let received = self.receives.fill(cx, received, packet.payload)?;
+        self.message = Message::Send { received };
+        let operation = packet.header.operation;
+        if let Trailer::Invalidate(key) = operation.trailer() {
+            cx.shared.keys.invalidate(cx.qp.accessor(), key).map_err(Violation::Invalidate)?;
+        }
+        if operation.position().ends() {
+            self.receives.complete(cx, WorkKind::Recv, received, packet);
+        }
+        Ok(())
+    }
+
+    fn write(
+        &mut self,
+        cx: &mut Context<'_>,
+        packet: &Packet<'_>,
+        target: Remote,
+        len: u32,
+        received: u32,
+    ) -> Result<(), Refusal> {
+        let operation = packet.header.operation;
+        let has_immediate = operation.trailer() != Trailer::None;
+        if has_immediate {
+            self.receives.take(cx)?;
+        }
+        check_fits_mtu(cx, packet)?;
+        check_message_len(cx, len)?;
+        let (left, carried) = (len - received, packet.payload.len() as u32);
+        if carried > left || operation.position().ends() != (carried == left) {
+            return Err(Violation::WrongLength(len).into());
+        }
+        // The key must cover all that is still to come. An empty WRITE needs none.
+        if left > 0 {
+            let rest = target.offset(received.into());
+            let place = cx.shared.keys.remote(cx.qp.accessor(), rest, left, Access::REMOTE_WRITE);
+            place.and_then(|place| place.write(packet.payload)).map_err(Violation::Access)?;
+        }
+        self.message = Message::Write { target, len, received: received + carried };
+        if has_immediate {
+            self.receives.complete(cx, WorkKind::RecvWrite, len, packet);
+        }
+        Ok(())
+    }
+
+    /// Only accepts the READ. Its memory is read as the responses are sent.
+    fn read(&mut self, cx: &Context<'_>, reth: Reth) -> Result<(), Violation> {
+        check_enabled(cx, Access::REMOTE_READ)?;
+        self.answers.check_room(cx.qp)?;
+        check_message_len(cx, reth.len)?;
+        if reth.len > 0 {
+            let keys = &cx.shared.keys;
+            keys.remote(cx.qp.accessor(), target(reth), reth.len, Access::REMOTE_READ)
+                .map_err(Violation::Access)?;
+        }
+        self.owe(cx, Answer::Read { source: target(reth), len: reth.len });
+        Ok(())
+    }
+
+    fn atomic(
+        &mut self,
+        cx: &Context<'_>,
+        eth: AtomicEth,
+        operation: Atomic,
+    ) -> Result<(), Violation> {
+        let word = Remote { addr: eth.addr, rkey: eth.rkey };
+        let old = self.change_word(cx, word, Access::REMOTE_ATOMIC, operation)?;
+        self.owe(cx, Answer::Atomic { old });
+        Ok(())
+    }
+
+    fn atomic_write(
+        &mut self,
+        cx: &Context<'_>,
+        reth: Reth,
+        payload: &[u8],
+    ) -> Result<(), Violation> {
+        let (8, Ok(bytes)) = (reth.len, payload.try_into()) else {
+            return Err(Violation::WrongLength(reth.len));
+        };
+        let store = Atomic::Store(u64::from_ne_bytes(bytes));
+        self.change_word(cx, target(reth), Access::REMOTE_WRITE, store)?;
+        self.owe(cx, Answer::AtomicWrite);
+        Ok(())
+    }
+
+    fn change_word(
+        &self,
+        cx: &Context<'_>,
+        word: Remote,
+        needed: Access,
+        operation: Atomic,
+    ) -> Result<u64, Violation> {
+        check_enabled(cx, needed)?;
+        self.answers.check_room(cx.qp)?;
+        if !word.addr.is_multiple_of(8) {
+            return Err(Violation::Misaligned(word.addr));
+        }
+        let place = cx.shared.keys.remote(cx.qp.accessor(), word, 8, needed);
+        place.and_then(|place| place.atomic(operation)).map_err(Violation::Access)
+    }
+
+    /// Ends a request that has a response of its own, with a PSN for each packet of that.
+    fn owe(&mut self, cx: &Context<'_>, answer: Answer) {
+        self.msn = self.msn.next();
+        self.expected = self.answers.owe(cx, self.expected, self.msn, answer);
+    }
+}
+
+fn target(reth: Reth) -> Remote {
+    Remote { addr: reth.addr, rkey: reth.rkey }
+}
+
+fn check_enabled(cx: &Context<'_>, needed: Access) -> Result<(), Violation> {
+    match cx.qp.attributes.access.contains(needed) {
+        true => Ok(()),
+        false => Err(Violation::NotEnabled(needed)),
+    }
+}
+
+/// Every packet of a message but the last is exactly one MTU long.
+fn check_fits_mtu(cx: &Context<'_>, packet: &Packet<'_>) -> Result<(), Violation> {
+    let (len, mtu) = (packet.payload.len() as u32, cx.qp.attributes.path_mtu);
+    if len == mtu.bytes() || len < mtu.bytes() && packet.header.operation.position().ends() {
+        return Ok(());
+    }
+    Err(Violation::MtuMismatch { len, mtu })
+}
+
+fn check_message_len(cx: &Context<'_>, len: u32) -> Result<(), Violation> {
+    match len <= cx.shared.config.limits.max_msg_size {
+        true => Ok(()),
+        false => Err(Violation::TooLong(len.into())),
+    }
+}

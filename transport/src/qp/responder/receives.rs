@@ -1,0 +1,124 @@
+//! A responder's supply of receives, and the one that it is filling.
+
+use softib_wire::{Packet, Service};
+
+use super::Refusal;
+use crate::cq::Entry;
+use crate::qp::context::Context;
+use crate::receive_queue::{Receive, ReceiveQueue};
+use crate::{
+    Completion, Error, Event, QpSpec, RecvRequest, Sge, SrqId, Status, Violation, WorkKind,
+};
+
+pub(super) struct Receives {
+    source: Source,
+    current: Option<Receive>,
+}
+
+enum Source {
+    Own(ReceiveQueue),
+    Shared(SrqId),
+}
+
+impl Receives {
+    pub(super) fn new(spec: &QpSpec) -> Self {
+        let own =
+            || ReceiveQueue::new(spec.pd, spec.capacity.max_recv_wr, spec.capacity.max_recv_sge);
+        Self { source: spec.srq.map_or_else(|| Source::Own(own()), Source::Shared), current: None }
+    }
+
+    pub(super) fn post(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
+        match &mut self.source {
+            Source::Own(queue) => queue.post(request),
+            Source::Shared(_) => Err(Error::ReceivesAreShared),
+        }
+    }
+
+    /// Makes the next posted receive the current one.
+    pub(super) fn take(&mut self, cx: &mut Context<'_>) -> Result<(), Refusal> {
+        self.current = Some(match self.source {
+            Source::Own(ref mut queue) => queue.take().ok_or(Refusal::NoReceive)?,
+            Source::Shared(id) => {
+                let srq = &mut cx.shared.srqs[id.0];
+                let receive = srq.queue.take().ok_or(Refusal::NoReceive)?;
+                if srq.queue.len() < srq.limit {
+                    srq.limit = 0;
+                    cx.shared.events.push_back(Event::SrqLimit(id));
+                }
+                receive
+            }
+        });
+        Ok(())
+    }
+
+    pub(super) fn put_back(&mut self, cx: &mut Context<'_>) {
+        let Some(receive) = self.current.take() else { return };
+        match &mut self.source {
+            Source::Own(queue) => queue.put_back(receive),
+            Source::Shared(id) => cx.shared.srqs[id.0].queue.put_back(receive),
+        }
+    }
+
+    /// Puts `bytes` at `offset` in the current receive, and returns the offset after them.
+    pub(super) fn fill(
+        &self,
+        cx: &Context<'_>,
+        offset: u32,
+        bytes: &[u8],
+    ) -> Result<u32, Violation> {
+        let receive = self.current.as_ref().ok_or(Violation::OpcodeSequence)?;
+        let (needed, capacity) =
+            (u64::from(offset) + bytes.len() as u64, Sge::total_len(&receive.sges));
+        if needed > capacity {
+            return Err(Violation::ReceiveTooSmall { needed, capacity });
+        }
+        if needed > cx.shared.config.limits.max_msg_size.into() {
+            return Err(Violation::TooLong(needed));
+        }
+        let placed = cx.shared.keys.scatter(receive.pd, &receive.sges, offset, bytes);
+        placed.map(|()| needed as u32).map_err(Violation::BadReceive)
+    }
+
+    /// Completes the current receive with the message of `len` bytes that `last` ends.
+    pub(super) fn complete(
+        &mut self,
+        cx: &mut Context<'_>,
+        kind: WorkKind,
+        len: u32,
+        last: &Packet<'_>,
+    ) {
+        let Some(receive) = self.current.take() else { return };
+        let completion = Completion {
+            len,
+            trailer: last.header.operation.trailer(),
+            src_qp: if let Service::Ud(deth) = last.header.service {
+                Some(deth.src_qp)
+            } else {
+                None
+            },
+            ..Completion::new(receive.id, Status::Success, kind, cx.qp.number, cx.now)
+        };
+        let entry = Entry { completion, frees: 0, solicited: last.header.solicited };
+        cx.complete(cx.qp.spec.recv_cq, entry);
+    }
+
+    /// Completes the current receive with an error, and says whether there was one.
+    pub(super) fn fail_current(&mut self, cx: &mut Context<'_>, status: Status) -> bool {
+        let Some(receive) = self.current.take() else { return false };
+        let completion = Completion::new(receive.id, status, WorkKind::Recv, cx.qp.number, cx.now);
+        cx.complete(cx.qp.spec.recv_cq, Entry { completion, frees: 0, solicited: false });
+        true
+    }
+
+    /// An SRQ keeps its receives for its other queue pairs.
+    pub(super) fn flush(&mut self, cx: &mut Context<'_>) {
+        loop {
+            if let (None, Source::Own(queue)) = (&self.current, &mut self.source) {
+                self.current = queue.take();
+            }
+            if !self.fail_current(cx, Status::Flushed) {
+                return;
+            }
+        }
+    }
+}

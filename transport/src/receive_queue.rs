@@ -1,0 +1,72 @@
+//! Posted receives, whether a queue pair's own or shared.
+
+use std::collections::VecDeque;
+
+use smallvec::SmallVec;
+
+use crate::{Error, PdId, RecvRequest, Sge};
+
+/// Names a shared receive queue within its adapter.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct SrqId(pub(crate) usize);
+
+/// The size of a shared receive queue.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct SrqAttributes {
+    /// How many receives it holds.
+    pub max_wr: u32,
+    /// How many scatter entries each may have.
+    pub max_sge: u32,
+    /// An event is raised when fewer receives than this are left. 0 is off.
+    pub limit: u32,
+}
+
+pub(crate) struct Receive {
+    pub(crate) id: u64,
+    pub(crate) sges: SmallVec<[Sge; 2]>,
+    /// The domain that its keys are checked in: the queue's, which for an SRQ may not be the QP's.
+    pub(crate) pd: PdId,
+}
+
+pub(crate) struct ReceiveQueue {
+    receives: VecDeque<Receive>,
+    pub(crate) pd: PdId,
+    pub(crate) max_wr: u32,
+    pub(crate) max_sge: u32,
+}
+
+impl ReceiveQueue {
+    pub(crate) fn new(pd: PdId, max_wr: u32, max_sge: u32) -> Self {
+        Self { receives: VecDeque::new(), pd, max_wr, max_sge }
+    }
+
+    pub(crate) fn post(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
+        if self.len() >= self.max_wr {
+            return Err(Error::ReceiveQueueFull(self.max_wr));
+        }
+        Error::check_range("num_sge", request.sges.len() as u64, 0, self.max_sge.into())?;
+        let sges = SmallVec::from_slice(request.sges);
+        self.receives.push_back(Receive { id: request.id, sges, pd: self.pd });
+        Ok(())
+    }
+
+    pub(crate) fn take(&mut self) -> Option<Receive> {
+        self.receives.pop_front()
+    }
+
+    /// Returns a receive whose message was abandoned, so that the next message gets it.
+    pub(crate) fn put_back(&mut self, receive: Receive) {
+        self.receives.push_front(receive);
+    }
+
+    pub(crate) fn len(&self) -> u32 {
+        self.receives.len() as u32
+    }
+}
+
+pub(crate) struct SharedReceiveQueue {
+    pub(crate) queue: ReceiveQueue,
+    pub(crate) limit: u32,
+    /// How many queue pairs draw on it.
+    pub(crate) users: usize,
+}

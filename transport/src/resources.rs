@@ -1,0 +1,51 @@
+//! What all queue pairs of an adapter share.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+
+use slab::Slab;
+use softib_wire::Qpn;
+
+use crate::cq::CompletionQueue;
+use crate::protection::Keys;
+use crate::receive_queue::SharedReceiveQueue;
+use crate::{Config, Counters, Event, Incident, Report};
+
+pub(crate) struct Resources {
+    pub(crate) config: Config,
+    pub(crate) keys: Keys,
+    pub(crate) cqs: Slab<CompletionQueue>,
+    pub(crate) srqs: Slab<SharedReceiveQueue>,
+    pub(crate) counters: Counters,
+    pub(crate) events: VecDeque<Event>,
+    pub(crate) reports: VecDeque<Report>,
+}
+
+impl Resources {
+    /// An owner need not collect reports, so only the latest are kept.
+    const REPORTS_KEPT: usize = 256;
+
+    pub(crate) fn new(config: Config) -> Self {
+        Self {
+            keys: Keys::new(config.seed),
+            cqs: Slab::new(),
+            srqs: Slab::new(),
+            counters: Counters::default(),
+            events: VecDeque::new(),
+            reports: VecDeque::new(),
+            config,
+        }
+    }
+
+    pub(crate) fn report(&mut self, qpn: Option<Qpn>, peer: Option<IpAddr>, incident: Incident) {
+        if let Incident::Dropped(reason) = incident {
+            *self.counters.drops.entry(reason.name()).or_default() += 1;
+        }
+        let report = Report { qpn, peer, incident };
+        tracing::debug!("{report}");
+        if self.reports.len() == Self::REPORTS_KEPT {
+            self.reports.pop_front();
+        }
+        self.reports.push_back(report);
+    }
+}

@@ -1,0 +1,179 @@
+//! Who sends next. Work follows activity: an idle queue pair is in no queue here.
+
+use std::collections::VecDeque;
+use std::net::IpAddr;
+
+use rustc_hash::FxHashMap;
+use softib_wire::Qpn;
+
+use crate::Instant;
+use crate::qp::{Pause, Qp};
+use crate::timers::Timers;
+use crate::window::{Allowance, Window};
+
+/// A chance to send.
+#[derive(Clone, Copy)]
+pub(crate) enum Turn {
+    Responder(Qpn),
+    /// A requester that no window holds back.
+    Requester(Qpn),
+    /// Whichever requester is first in line for this peer's window.
+    Peer(IpAddr),
+}
+
+/// What the schedule holds for one queue pair.
+#[derive(Default)]
+pub(crate) struct Booking {
+    /// The peer whose window it shares, and how much of that it takes.
+    share: Option<(IpAddr, u64)>,
+    pub(crate) requester: bool,
+    pub(crate) responder: bool,
+    pub(crate) timer: Option<Instant>,
+}
+
+struct Peer {
+    window: Window,
+    waiting: VecDeque<Qpn>,
+    has_turn: bool,
+    /// The first in line needs more room than there is, until something leaves the flight.
+    stuck: bool,
+    qps: usize,
+}
+
+pub(crate) struct Schedule {
+    turns: VecDeque<Turn>,
+    peers: FxHashMap<IpAddr, Peer>,
+    window: Option<u64>,
+    pub(crate) timers: Timers,
+}
+
+impl Schedule {
+    pub(crate) fn new(window: Option<u64>) -> Self {
+        Self {
+            turns: VecDeque::new(),
+            peers: FxHashMap::default(),
+            window,
+            timers: Timers::default(),
+        }
+    }
+
+    pub(crate) fn next_turn(&mut self) -> Option<Turn> {
+        self.turns.pop_front()
+    }
+
+    pub(crate) fn has_turns(&self) -> bool {
+        !self.turns.is_empty()
+    }
+
+    /// Brings the queues, the window and the timers in line with a queue pair that has changed.
+    pub(crate) fn update(&mut self, now: Instant, qp: &mut Qp) {
+        let qpn = qp.number();
+        if !qp.booking.responder && qp.has_responses() {
+            qp.booking.responder = true;
+            self.turns.push_back(Turn::Responder(qpn));
+        }
+        if let Some(deadline) = qp.deadline()
+            && qp.booking.timer.is_none_or(|booked| deadline < booked)
+        {
+            qp.booking.timer = Some(deadline);
+            self.timers.insert(deadline, qpn);
+        }
+
+        let peer = self.window.and(qp.reliable_peer());
+        if peer != qp.booking.share.map(|(peer, _)| peer) {
+            self.leave(qp);
+            self.join(qp, peer);
+        }
+        let joins_line = !qp.booking.requester && qp.has_requests();
+        qp.booking.requester |= joins_line;
+        let (in_flight, feedback) = qp.take_flight();
+        match &mut qp.booking.share {
+            None if joins_line => self.turns.push_back(Turn::Requester(qpn)),
+            Some((address, share)) if joins_line || *share != in_flight || feedback.has_news() => {
+                let Some(peer) = self.peers.get_mut(address) else { return };
+                peer.window.update(now, *share, in_flight, &feedback);
+                peer.stuck &= in_flight >= *share && !feedback.has_news();
+                *share = in_flight;
+                if joins_line {
+                    peer.waiting.push_back(qpn);
+                }
+                peer.offer_turn(*address, &mut self.turns);
+            }
+            _ => {}
+        }
+    }
+
+    /// The requester that a [`Turn::Peer`] goes to. It keeps its place until [`Self::end_turn`].
+    pub(crate) fn first_in_line(&mut self, address: IpAddr) -> Option<(Qpn, Allowance)> {
+        let peer = self.peers.get_mut(&address)?;
+        peer.has_turn = false;
+        Some((*peer.waiting.front()?, peer.window.allowance()))
+    }
+
+    /// Takes in why a requester stopped sending. [`Self::update`] follows.
+    pub(crate) fn end_turn(&mut self, qp: &mut Qp, pause: Pause) {
+        let peer = qp.booking.share.and_then(|(address, _)| {
+            let peer = self.peers.get_mut(&address)?;
+            Some((address, peer))
+        });
+        match (pause, peer) {
+            // It goes on whatever becomes of the window, since it may not have asked for an ACK yet.
+            (Pause::SinkFull, Some((address, peer))) => {
+                peer.has_turn = true;
+                self.turns.push_back(Turn::Peer(address));
+            }
+            (Pause::WindowFull, Some((_, peer))) => peer.stuck = true,
+            (_, peer) => {
+                qp.booking.requester = false;
+                if let Some((_, peer)) = peer {
+                    peer.waiting.pop_front();
+                }
+            }
+        }
+    }
+
+    /// Lets the next in line have a turn, if the window allows.
+    pub(crate) fn offer_turn(&mut self, address: IpAddr) {
+        if let Some(peer) = self.peers.get_mut(&address) {
+            peer.offer_turn(address, &mut self.turns);
+        }
+    }
+
+    /// Gives back a queue pair's share of its window, and its place in line.
+    pub(crate) fn leave(&mut self, qp: &mut Qp) {
+        let Some((address, share)) = qp.booking.share.take() else { return };
+        let Some(peer) = self.peers.get_mut(&address) else { return };
+        if std::mem::take(&mut qp.booking.requester) {
+            peer.waiting.retain(|&waiting| waiting != qp.number());
+        }
+        peer.window.update(Instant::ZERO, share, 0, &Default::default());
+        peer.stuck = false;
+        peer.offer_turn(address, &mut self.turns);
+        peer.qps -= 1;
+        if peer.qps == 0 {
+            self.peers.remove(&address);
+        }
+    }
+
+    fn join(&mut self, qp: &mut Qp, address: Option<IpAddr>) {
+        let (Some(address), Some(limit)) = (address, self.window) else { return };
+        let peer = self.peers.entry(address).or_insert_with(|| Peer {
+            window: Window::new(limit),
+            waiting: VecDeque::new(),
+            has_turn: false,
+            stuck: false,
+            qps: 0,
+        });
+        peer.qps += 1;
+        qp.booking.share = Some((address, 0));
+    }
+}
+
+impl Peer {
+    fn offer_turn(&mut self, address: IpAddr, turns: &mut VecDeque<Turn>) {
+        if !self.has_turn && !self.stuck && !self.waiting.is_empty() && self.window.is_open() {
+            self.has_turn = true;
+            turns.push_back(Turn::Peer(address));
+        }
+    }
+}
