@@ -1,1 +1,23 @@
-//! A userspace RoCEv2 device.
+//! A RoCEv2 device in userspace: InfiniBand's transport over an unprivileged UDP socket.
+//!
+//! A [`Device`] is an IP address. It talks to other softib devices, to Linux's `rdma_rxe` and to
+//! RoCE NICs, and like a NIC it makes progress by itself. [`verbs`] has the objects that RDMA
+//! programs know.
+
+mod config;
+mod device;
+mod engine;
+mod error;
+pub mod host;
+mod link;
+mod progress;
+mod sys;
+pub mod verbs;
+
+pub use config::Config;
+pub use device::Device;
+pub use error::{Error, Result};
+pub use link::LinkInfo;
+pub use softib_transport::{Access, Counters, Limits, Remote, Status};
+pub use softib_wire::{Gid, Immediate, Key, Mtu, Psn, Qpn};
+pub use verbs::{ConnectOptions, Endpoint};

@@ -35,12 +35,12 @@ impl Adapter {
         Ok(key)
     }
 
-    /// Gives a region without windows new terms and, if `memory` is given, new bytes.
+    /// Gives a region without windows new terms and new bytes, under the same key.
     pub fn reregister(
         &mut self,
         key: Key,
         terms: Registration,
-        memory: Option<Box<dyn Memory>>,
+        memory: Box<dyn Memory>,
     ) -> Result<(), Error> {
         self.pd_in_use(terms.pd)?;
         let old = self.shared.keys.reregister(key, terms, memory)?;

@@ -72,6 +72,18 @@ impl Adapter {
         self.with_qp(now, qpn, |qp, shared| qp.post_send(now, shared, request)).ok_or(NO_QP)?
     }
 
+    /// Checks that [`post_send`](Self::post_send) would take all of `requests`.
+    pub fn check_sends<'r>(
+        &self,
+        qpn: Qpn,
+        requests: impl IntoIterator<Item = SendRequest<'r>>,
+    ) -> Result<(), Error> {
+        let qp = self.qps.get(&qpn).ok_or(NO_QP)?;
+        (0..)
+            .zip(requests)
+            .try_for_each(|(before, request)| qp.check_send(self.config(), &request, before))
+    }
+
     /// Adds a request to a queue pair's receive queue.
     pub fn post_recv(
         &mut self,

@@ -49,11 +49,6 @@ impl Adapter {
         Ok(())
     }
 
-    /// How many completions wait to be polled.
-    pub fn cq_len(&self, id: CqId) -> u32 {
-        self.shared.cqs.get(id.0).map_or(0, CompletionQueue::len)
-    }
-
     /// Takes the oldest completion.
     pub fn poll_cq(&mut self, id: CqId) -> Option<Completion> {
         let entry = self.shared.cqs.get_mut(id.0)?.pop()?;

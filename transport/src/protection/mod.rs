@@ -140,16 +140,14 @@ impl Keys {
         &mut self,
         key: Key,
         terms: Registration,
-        memory: Option<Box<dyn Memory>>,
+        memory: Box<dyn Memory>,
     ) -> Result<Registration, Error> {
         terms.check()?;
         let region = self.region_mut(key).ok_or(Error::NotFound(Object::MemoryRegion))?;
         if region.windows > 0 {
             return Err(Error::InUse(Object::MemoryRegion));
         }
-        if let Some(memory) = memory {
-            region.memory = memory;
-        }
+        region.memory = memory;
         Ok(std::mem::replace(&mut region.terms, terms))
     }
 

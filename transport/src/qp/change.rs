@@ -12,22 +12,39 @@ bitflags::bitflags! {
     /// A set of attributes. The names and values are those of `enum ibv_qp_attr_mask`.
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub struct AttributeMask: u32 {
+        /// [`QpChange::current_state`].
         const CUR_STATE = 1 << 1;
+        /// [`QpChange::notify_drained`].
         const EN_SQD_ASYNC_NOTIFY = 1 << 2;
+        /// [`QpChange::access`].
         const ACCESS_FLAGS = 1 << 3;
+        /// [`QpChange::pkey_index`].
         const PKEY_INDEX = 1 << 4;
+        /// [`QpChange::port`].
         const PORT = 1 << 5;
+        /// [`QpChange::qkey`].
         const QKEY = 1 << 6;
+        /// [`QpChange::address`].
         const AV = 1 << 7;
+        /// [`QpChange::path_mtu`].
         const PATH_MTU = 1 << 8;
+        /// [`QpChange::timeout`].
         const TIMEOUT = 1 << 9;
+        /// [`QpChange::retry_count`].
         const RETRY_CNT = 1 << 10;
+        /// [`QpChange::rnr_retry`].
         const RNR_RETRY = 1 << 11;
+        /// [`QpChange::rq_psn`].
         const RQ_PSN = 1 << 12;
+        /// [`QpChange::max_rd_atomic`].
         const MAX_QP_RD_ATOMIC = 1 << 13;
+        /// [`QpChange::min_rnr_timer`].
         const MIN_RNR_TIMER = 1 << 15;
+        /// [`QpChange::sq_psn`].
         const SQ_PSN = 1 << 16;
+        /// [`QpChange::max_dest_rd_atomic`].
         const MAX_DEST_RD_ATOMIC = 1 << 17;
+        /// [`QpChange::dest_qp`].
         const DEST_QPN = 1 << 20;
     }
 }

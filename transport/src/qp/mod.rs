@@ -21,7 +21,7 @@ use self::responder::Responder;
 use crate::resources::Resources;
 use crate::schedule::Booking;
 use crate::window::{Allowance, Feedback};
-use crate::{Counters, Discard, Error, Instant, QpEvent, RecvRequest, SendRequest, Sink};
+use crate::{Config, Counters, Discard, Error, Instant, QpEvent, RecvRequest, SendRequest, Sink};
 
 pub(crate) struct Qp {
     common: Common,
@@ -105,16 +105,27 @@ impl Qp {
         shared: &mut Resources,
         request: &SendRequest<'_>,
     ) -> Result<(), Error> {
+        self.check_send(&shared.config, request, 0)?;
         self.run(now, shared, |Halves { requester, cx, .. }| {
-            if let state @ (QpState::Reset | QpState::Init | QpState::Rtr) = cx.qp.state {
-                return Err(Error::NotReadyToSend(state));
-            }
-            requester.post(cx, request)?;
+            requester.post(cx, request);
             if let QpState::Sqe | QpState::Error = cx.qp.state {
                 requester.flush(cx);
             }
-            Ok(())
-        })
+        });
+        Ok(())
+    }
+
+    /// Checks that `request` could be posted, after `before` others that have not been yet.
+    pub(crate) fn check_send(
+        &self,
+        config: &Config,
+        request: &SendRequest<'_>,
+        before: u32,
+    ) -> Result<(), Error> {
+        if let state @ (QpState::Reset | QpState::Init | QpState::Rtr) = self.common.state {
+            return Err(Error::NotReadyToSend(state));
+        }
+        self.requester.check(&self.common.spec, config, request, before)
     }
 
     pub(crate) fn post_recv(

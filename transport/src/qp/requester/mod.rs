@@ -16,7 +16,7 @@ use self::send_queue::{SendQueue, Seq};
 pub(crate) use self::transmit::Pause;
 use super::context::{Broken, Common, Context};
 use crate::window::Feedback;
-use crate::{Error, Failure, Incident, Instant, SendRequest, Status};
+use crate::{Config, Error, Failure, Incident, Instant, QpSpec, SendRequest, Status};
 
 /// After this long without an answer, a requester's packets no longer count against the window,
 /// so that a dead connection with a long timeout does not hold up the others to its peer.
@@ -63,12 +63,19 @@ impl Requester {
         self.restart_at(Seq::starting_at(psn));
     }
 
-    pub(super) fn post(
-        &mut self,
-        cx: &Context<'_>,
+    pub(super) fn check(
+        &self,
+        spec: &QpSpec,
+        config: &Config,
         request: &SendRequest<'_>,
+        before: u32,
     ) -> Result<(), Error> {
-        self.queue.post(cx, request)
+        send_queue::check(spec, config, request)?;
+        self.queue.check_room(spec.capacity.max_send_wr, before)
+    }
+
+    pub(super) fn post(&mut self, cx: &Context<'_>, request: &SendRequest<'_>) {
+        self.queue.post(cx, request);
     }
 
     pub(super) fn free_slots(&mut self, slots: u32) {

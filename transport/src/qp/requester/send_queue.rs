@@ -10,7 +10,7 @@ use crate::cq::Entry;
 use crate::qp::context::Context;
 use crate::window::buffer_cost;
 use crate::{Completion, Data, Destination, Error, Failure, QpType, SendFlags, SendOp};
-use crate::{SendRequest, Sge, Status, WorkKind};
+use crate::{Config, QpSpec, SendRequest, Sge, Status, WorkKind};
 
 /// A PSN that does not wrap. The queue may hold far more than 2²⁴ packets' worth of requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -105,13 +105,7 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn post(
-        &mut self,
-        cx: &Context<'_>,
-        request: &SendRequest<'_>,
-    ) -> Result<(), Error> {
-        check(cx, request)?;
-        self.check_room(cx.qp.spec.capacity.max_send_wr)?;
+    pub(super) fn post(&mut self, cx: &Context<'_>, request: &SendRequest<'_>) {
         let SendRequest { id, op, mut flags, .. } = *request;
         if cx.qp.spec.signal_all {
             flags |= SendFlags::SIGNALED;
@@ -148,7 +142,6 @@ impl SendQueue {
         });
         self.tail = self.tail + packets;
         self.taken += 1;
-        Ok(())
     }
 
     /// Takes out the oldest request. It gets a completion if it is signaled or did not succeed.
@@ -188,13 +181,13 @@ impl SendQueue {
         self.requests.get_mut(index)
     }
 
-    fn check_room(&self, capacity: u32) -> Result<(), Error> {
-        if self.taken < capacity {
+    pub(super) fn check_room(&self, capacity: u32, before: u32) -> Result<(), Error> {
+        if self.taken + before < capacity {
             return Ok(());
         }
         let awaits_polling = self.taken > self.unsignaled + self.requests.len() as u32;
         let signaled = |request: &Request| request.flags.contains(SendFlags::SIGNALED);
-        if capacity == 0 || awaits_polling || self.requests.iter().any(signaled) {
+        if capacity == 0 || before > 0 || awaits_polling || self.requests.iter().any(signaled) {
             return Err(Error::SendQueueFull(capacity));
         }
         Err(Error::SendQueueFullUnsignaled(capacity))
@@ -202,15 +195,19 @@ impl SendQueue {
 }
 
 /// The mistakes that the posting call itself refuses.
-fn check(cx: &Context<'_>, request: &SendRequest<'_>) -> Result<(), Error> {
-    let (qp_type, capacity, op) = (cx.qp.spec.qp_type, &cx.qp.spec.capacity, request.op);
+pub(super) fn check(
+    spec: &QpSpec,
+    config: &Config,
+    request: &SendRequest<'_>,
+) -> Result<(), Error> {
+    let (qp_type, capacity, op) = (spec.qp_type, &spec.capacity, request.op);
     let unsupported = |kind| Err(Error::UnsupportedOperation { qp_type, kind });
     match (qp_type, op) {
         (QpType::Rc, _) => {}
         (_, SendOp::Send(Trailer::Invalidate(_))) => return unsupported(WorkKind::Invalidate),
         (QpType::Uc, _) if !op.needs_response() => {}
         (QpType::Ud, SendOp::Send(_)) => {
-            request.destination.ok_or(Error::NoDestination)?.address.check(&cx.shared.config)?;
+            request.destination.ok_or(Error::NoDestination)?.address.check(config)?;
         }
         _ => return unsupported(op.kind()),
     }

@@ -1,0 +1,97 @@
+//! The settings of a device.
+
+use std::net::IpAddr;
+use std::num::{NonZeroU16, NonZeroU32};
+use std::str::FromStr;
+
+use softib_wire::{Gid, UDP_PORT};
+
+use crate::{Error, Limits, Result};
+
+/// How a [`Device`](crate::Device) is opened.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// One of the host's addresses (`SOFTIB_ADDR`). Without one, the device claims a loopback
+    /// address of its own, and reaches the other devices on this machine and nothing else.
+    pub addr: Option<IpAddr>,
+    /// The UDP port, here and at every peer (`SOFTIB_PORT`). RoCEv2's is 4791.
+    pub port: u16,
+    /// Send and receive packets in batches where the kernel can (`SOFTIB_GSO`). Turn it off if a
+    /// NIC's segmentation offload numbers IPv4 packets otherwise than Linux, which breaks the ICRC.
+    pub gso: bool,
+    /// Keep what is in flight to a peer within a socket's buffer (`SOFTIB_WINDOW`). Without it,
+    /// the device sends as fast as it can, like a NIC.
+    pub window: bool,
+    /// Multiplies every timeout, so that a peer survives a breakpoint (`SOFTIB_TIMEOUT_SCALE`).
+    pub timeout_scale: u32,
+    /// The socket's receive buffer in bytes. Linux grants up to twice `net.core.rmem_max`.
+    pub receive_buffer: usize,
+    /// How many objects there may be, and how large.
+    pub limits: Limits,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            addr: None,
+            port: UDP_PORT,
+            gso: true,
+            window: true,
+            timeout_scale: 1,
+            receive_buffer: 8 << 20,
+            limits: Limits::default(),
+        }
+    }
+}
+
+impl Config {
+    /// The defaults, changed by the `SOFTIB_*` variables that are set and not empty.
+    pub fn from_env() -> Result<Self> {
+        let mut config = Self::default();
+        if let Some(addr) = variable::<IpAddr>("SOFTIB_ADDR", "an IPv4 or IPv6 address")? {
+            config.addr = Some(Gid::from(addr).ip());
+        }
+        if let Some(port) = variable::<NonZeroU16>("SOFTIB_PORT", "a port from 1 to 65535")? {
+            config.port = port.get();
+        }
+        if let Some(Switch(on)) = variable("SOFTIB_GSO", Switch::EXPECTED)? {
+            config.gso = on;
+        }
+        if let Some(Switch(on)) = variable("SOFTIB_WINDOW", Switch::EXPECTED)? {
+            config.window = on;
+        }
+        if let Some(scale) =
+            variable::<NonZeroU32>("SOFTIB_TIMEOUT_SCALE", "a whole number from 1")?
+        {
+            config.timeout_scale = scale.get();
+        }
+        Ok(config)
+    }
+}
+
+fn variable<T: FromStr>(name: &'static str, expected: &'static str) -> Result<Option<T>> {
+    let value = std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
+    match value.trim() {
+        "" => Ok(None),
+        text => text.parse().map(Some).map_err(|_| Error::Setting { name, value, expected }),
+    }
+}
+
+struct Switch(bool);
+
+impl Switch {
+    const EXPECTED: &str = "1 or 0";
+}
+
+impl FromStr for Switch {
+    type Err = ();
+
+    fn from_str(text: &str) -> Result<Self, ()> {
+        match text.to_ascii_lowercase().as_str() {
+            "1" | "on" | "yes" | "true" => Ok(Self(true)),
+            "0" | "off" | "no" | "false" => Ok(Self(false)),
+            _ => Err(()),
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! A live device.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use softib_transport::{AddressVector, Event, Instant};
+
+use crate::engine::Engine;
+use crate::progress::Progress;
+use crate::verbs::{CompletionQueue, ProtectionDomain};
+use crate::{Config, Counters, Gid, Limits, LinkInfo, Mtu, Result};
+
+/// A RoCEv2 adapter with one port, at one IP address.
+///
+/// Clones are the same device. It stays open until they, and all objects made from it, are gone.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    progress: Progress,
+    config: Config,
+    link: LinkInfo,
+}
+
+impl Device {
+    /// Opens a device as the `SOFTIB_*` variables say: by default, on a loopback address of its own.
+    pub fn open() -> Result<Self> {
+        Self::with_config(Config::from_env()?)
+    }
+
+    /// Opens a device with these settings.
+    pub fn with_config(config: Config) -> Result<Self> {
+        let engine = Engine::new(&config)?;
+        let link = engine.link.info.clone();
+        Ok(Self(Arc::new(Inner { progress: Progress::start(engine)?, config, link })))
+    }
+
+    /// Makes a protection domain.
+    pub fn alloc_pd(&self) -> Result<ProtectionDomain> {
+        ProtectionDomain::new(self)
+    }
+
+    /// Makes a completion queue that holds exactly `capacity` completions.
+    pub fn create_cq(&self, capacity: u32) -> Result<CompletionQueue> {
+        CompletionQueue::new(self, capacity)
+    }
+
+    /// Checks that datagrams can be sent to `address`, as making an address handle does.
+    pub fn check_address(&self, address: &AddressVector) -> Result<()> {
+        Ok(self.progress().lock()?.adapter.check_address(address)?)
+    }
+
+    /// Has `handler` called with each asynchronous event, in place of any handler before it.
+    ///
+    /// It runs while the device is locked, so it must neither use nor drop any of its objects.
+    /// No event of an object is delivered after that object has been dropped.
+    pub fn on_event(&self, handler: impl FnMut(Event) + Send + 'static) -> Result<()> {
+        let _previous = self.progress().lock()?.event_handler.replace(Box::new(handler));
+        Ok(())
+    }
+
+    /// Its address.
+    pub fn addr(&self) -> IpAddr {
+        self.0.link.interface.addr
+    }
+
+    /// Its address as a GID.
+    pub fn gid(&self) -> Gid {
+        self.addr().into()
+    }
+
+    /// The active MTU, which follows from the interface's.
+    pub fn mtu(&self) -> Mtu {
+        self.0.link.mtu
+    }
+
+    /// What its link turned out to be when it was opened.
+    pub fn link(&self) -> &LinkInfo {
+        &self.0.link
+    }
+
+    /// The settings that it was opened with.
+    pub fn config(&self) -> &Config {
+        &self.0.config
+    }
+
+    /// How many objects it holds, and how large.
+    pub fn limits(&self) -> &Limits {
+        &self.0.config.limits
+    }
+
+    /// Its clock, which completions are stamped with. It starts when the device opens.
+    pub fn now(&self) -> Instant {
+        self.progress().now()
+    }
+
+    /// What it has done so far. Packets that the kernel refused to send are the drops `unsent`.
+    pub fn counters(&self) -> Result<Counters> {
+        let engine = self.progress().lock()?;
+        let mut counters = engine.adapter.counters().clone();
+        counters
+            .drops
+            .extend(Some(("unsent", engine.link.unsent())).filter(|(_, count)| *count > 0));
+        Ok(counters)
+    }
+
+    pub(crate) fn progress(&self) -> &Progress {
+        &self.0.progress
+    }
+
+    /// Takes an object apart as it is dropped. Its owners have seen to it that nothing uses it,
+    /// so this fails only in a forked child, where there is nothing to take apart.
+    pub(crate) fn release(
+        &self,
+        verb: impl FnOnce(&mut Engine, Instant) -> Result<(), softib_transport::Error>,
+    ) {
+        if let Err(error) = self.progress().drive(verb) {
+            tracing::debug!("an object was left behind: {error}");
+        }
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+}
+
+impl Eq for Device {}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_tuple("Device").field(&self.addr()).finish()
+    }
+}

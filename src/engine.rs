@@ -1,0 +1,111 @@
+//! The transport and its link, joined: one step of progress, whichever thread takes it.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Condvar};
+use std::time::Duration;
+
+use softib_transport::{Adapter, CqId, Event, Instant, buffer_cost};
+
+use crate::error::IoContext;
+use crate::link::{Link, Received};
+use crate::{Config, Result};
+
+/// A scheduler's hiccup must not use up a retry count, however short the timeout asked for.
+const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(8);
+/// More than 1 MiB in flight gains nothing, and makes a loss dearer.
+const MAX_WINDOW: u64 = 256 * buffer_cost(4096);
+/// How often one step fills and flushes the link, before it looks at what has arrived.
+const FLUSHES_PER_STEP: usize = 4;
+/// For how many steps a socket that never empties may put off the timers.
+const MAX_BACKLOGGED_STEPS: u32 = 2048;
+
+/// Who hears when an armed completion queue gets a completion.
+pub(crate) struct Listeners {
+    pub(crate) waiters: Arc<Condvar>,
+    pub(crate) handler: Option<Box<dyn FnMut() + Send>>,
+}
+
+pub(crate) struct Engine {
+    pub(crate) adapter: Adapter,
+    pub(crate) link: Link,
+    pub(crate) listeners: HashMap<CqId, Listeners>,
+    pub(crate) event_handler: Option<Box<dyn FnMut(Event) + Send>>,
+    backlogged_steps: u32,
+}
+
+impl Engine {
+    pub(crate) fn new(config: &Config) -> Result<Self> {
+        let link = Link::open(config)?;
+        let mut seed = [0; 16];
+        getrandom::fill(&mut seed).cannot("get random bytes")?;
+
+        let mut settings =
+            softib_transport::Config::new(link.info.interface.addr, u128::from_ne_bytes(seed));
+        settings.mtu = link.info.mtu;
+        settings.limits = config.limits;
+        settings.min_ack_timeout = MIN_ACK_TIMEOUT;
+        settings.timeout_scale = config.timeout_scale.max(1);
+        // Linux frees buffer space a quarter at a time. The rest is for the peer's requests and
+        // for the responses to ours, in halves; the peer's buffer is taken to be like this one.
+        let window = (link.info.receive_buffer as u64 * 3 / 8).min(MAX_WINDOW);
+        settings.window = config.window.then_some(window);
+
+        let adapter = Adapter::new(settings);
+        Ok(Self {
+            adapter,
+            link,
+            listeners: HashMap::new(),
+            event_handler: None,
+            backlogged_steps: 0,
+        })
+    }
+
+    /// Takes in a batch of packets, runs the timers, and sends. Says whether anything arrived.
+    pub(crate) fn step(&mut self, now: Instant) -> bool {
+        let adapter = &mut self.adapter;
+        let received =
+            self.link.receive(|envelope, packet| adapter.handle_datagram(now, envelope, packet));
+        // After a stall, the answers that a timer is waiting for may be in the socket already.
+        if received == Received::Some && self.backlogged_steps < MAX_BACKLOGGED_STEPS {
+            self.backlogged_steps += 1;
+        } else {
+            self.backlogged_steps = 0;
+            adapter.handle_timeout(now);
+        }
+        self.transmit(now);
+        received != Received::Nothing
+    }
+
+    /// Sends what the transport has to send, and then delivers its events.
+    pub(crate) fn transmit(&mut self, now: Instant) {
+        for _ in 0..FLUSHES_PER_STEP {
+            self.adapter.poll_transmit(now, self.link.sink());
+            self.link.flush();
+            if self.link.is_blocked() || !self.adapter.wants_to_transmit() {
+                break;
+            }
+        }
+        self.dispatch();
+    }
+
+    /// When a step is next needed even if no packet arrives.
+    pub(crate) fn deadline(&self) -> Option<Instant> {
+        if self.adapter.wants_to_transmit() && !self.link.is_blocked() {
+            return Some(Instant::ZERO);
+        }
+        self.adapter.poll_timeout()
+    }
+
+    fn dispatch(&mut self) {
+        while let Some(event) = self.adapter.poll_event() {
+            match event {
+                Event::Completion(cq) => {
+                    let Some(listeners) = self.listeners.get_mut(&cq) else { continue };
+                    listeners.handler.iter_mut().for_each(|handler| handler());
+                    listeners.waiters.notify_all();
+                }
+                event => self.event_handler.iter_mut().for_each(|handler| handler(event)),
+            }
+        }
+    }
+}

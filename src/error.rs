@@ -1,0 +1,59 @@
+//! What can go wrong.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+
+use crate::Status;
+use crate::verbs::Refusal;
+
+/// The result of most calls.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why a call failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Error {
+    /// The device refused a verb, and changed nothing.
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    /// A work request completed with an error, which has ended its connection.
+    #[error("the work request failed: {0}")]
+    Failed(Status),
+    #[error("{len} bytes at offset {offset} are outside the region of {size}")]
+    OutsideRegion { offset: u64, len: u64, size: u64 },
+    #[error("objects of two devices cannot be used together")]
+    OtherDevice,
+    #[error("the device belongs to the parent process; after a fork, open one anew")]
+    Forked,
+
+    #[error("{name} is {value:?}, and should be {expected}")]
+    Setting { name: &'static str, value: String, expected: &'static str },
+    #[error(
+        "{0} is not an address of this host; give one that `ip address` lists, \
+         or none to stay on loopback"
+    )]
+    ForeignAddress(IpAddr),
+    #[error("another process has bound UDP {0}; stop it, or give this device another address")]
+    AddressTaken(SocketAddr),
+    #[error(
+        "UDP port {0} is held on every address, as the kernel's rdma_rxe holds it; \
+         give both ends another with --port or SOFTIB_PORT"
+    )]
+    PortTaken(u16),
+    #[error("{interface} has an MTU of {mtu}, too small for any RoCE packet")]
+    LinkTooNarrow { interface: String, mtu: u32 },
+    #[error("cannot {action}: {cause}")]
+    Io { action: &'static str, cause: io::Error },
+}
+
+/// Says what an operating system call was for.
+pub(crate) trait IoContext<T> {
+    fn cannot(self, action: &'static str) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> IoContext<T> for Result<T, E> {
+    fn cannot(self, action: &'static str) -> Result<T> {
+        self.map_err(|cause| Error::Io { action, cause: cause.into() })
+    }
+}

@@ -1,0 +1,160 @@
+//! Packets on their way to the socket, gathered into batches.
+
+use std::io;
+use std::net::{IpAddr, SocketAddr};
+use std::ops::Range;
+
+use socket2::Socket;
+use softib_transport::{Route, Sink};
+use softib_wire::{Envelope, Packet, icrc};
+
+use super::pacer::Pacer;
+use super::socket::scoped;
+use crate::sys::messages::{Message, SEND_BATCH, Sender};
+
+/// Enough for two full batches. With more, the receiver would wait longer for the first.
+const CAPACITY: usize = 136 << 10;
+/// The most that the kernel segments in one message, in bytes and in packets.
+const BATCH_BYTES: usize = 65_487;
+const BATCH_PACKETS: usize = 64;
+
+/// Packets for one route that leave as one message: all of one length, but for the last.
+#[derive(Clone)]
+struct Batch {
+    route: Route,
+    bytes: Range<usize>,
+    segment_len: usize,
+}
+
+impl Batch {
+    /// How many packets it holds, if one more of `len` bytes can join them.
+    fn place_for(&self, route: &Route, len: usize) -> Option<usize> {
+        let packets = self.bytes.len() / self.segment_len;
+        let joins = self.route == *route
+            && len <= self.segment_len
+            && self.bytes.len() == packets * self.segment_len
+            && self.bytes.len() + len <= BATCH_BYTES
+            && packets < BATCH_PACKETS;
+        joins.then_some(packets)
+    }
+}
+
+pub(super) struct Outbox {
+    local: SocketAddr,
+    interface: u32,
+    /// Whether the kernel segments batches. If not, each holds one packet.
+    pub(super) gso: bool,
+    bytes: Box<[u8]>,
+    batches: Vec<Batch>,
+    sender: Sender,
+    pacer: Pacer,
+    /// Packets that the kernel refused, as it does without a route to the peer.
+    pub(super) unsent: u64,
+}
+
+impl Outbox {
+    pub(super) fn new(local: SocketAddr, interface: u32, gso: bool, pacer: Pacer) -> Self {
+        let (bytes, batches) = (vec![0; CAPACITY].into(), Vec::with_capacity(SEND_BATCH));
+        Self { local, interface, gso, bytes, batches, sender: Sender::new(), pacer, unsent: 0 }
+    }
+
+    pub(super) fn is_empty(&self) -> bool {
+        self.batches.is_empty()
+    }
+
+    /// Sends everything, except what has to wait for room in the socket's send buffer.
+    pub(super) fn flush(&mut self, socket: &Socket) {
+        while let Some(first) = self.batches.first() {
+            let messages = self.batches.iter().map(|batch| Message {
+                peer: scoped(batch.route.dst, self.local.port(), self.interface),
+                bytes: &self.bytes[batch.bytes.clone()],
+                segment_len: batch.segment_len,
+                // Nothing here reacts to congestion marks, so no packet claims to be ECN-capable.
+                traffic_class: batch.route.traffic_class & !3,
+                hop_limit: batch.route.hop_limit,
+            });
+            let packets = first.bytes.len().div_ceil(first.segment_len);
+            let done = match self.sender.send(socket, messages) {
+                Ok(sent) => sent,
+                Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+                Err(error) if packets > 1 && refuses_segmentation(&error) => {
+                    tracing::info!(
+                        "the kernel refuses to segment ({error}); sending packets singly"
+                    );
+                    self.stop_segmenting();
+                    0
+                }
+                Err(error) => {
+                    tracing::debug!("cannot send to {}: {error}", first.route.dst);
+                    self.unsent += packets as u64;
+                    1
+                }
+            };
+            self.batches.drain(..done);
+        }
+    }
+
+    /// Takes the waiting batches apart. Each packet needs a new ICRC, as its ID will now be 0.
+    fn stop_segmenting(&mut self) {
+        self.gso = false;
+        for Batch { route, bytes, segment_len } in std::mem::take(&mut self.batches) {
+            for start in bytes.clone().step_by(segment_len) {
+                self.push(&route, start..bytes.end.min(start + segment_len));
+            }
+        }
+    }
+
+    /// Adds the datagram at `bytes` to a batch, and gives it the ICRC for its place there.
+    fn push(&mut self, route: &Route, bytes: Range<usize>) {
+        let open = self.batches.last_mut().filter(|_| self.gso);
+        let id = match open.and_then(|batch| Some((batch.place_for(route, bytes.len())?, batch))) {
+            // The kernel gives segment n the IPv4 ID n.
+            Some((place, batch)) => {
+                batch.bytes.end = bytes.end;
+                place as u16
+            }
+            None => {
+                self.batches.push(Batch {
+                    route: *route,
+                    bytes: bytes.clone(),
+                    segment_len: bytes.len(),
+                });
+                0
+            }
+        };
+        if let Some(envelope) = Envelope::between(self.local, (route.dst, self.local.port()).into())
+        {
+            icrc::seal(&envelope.with_id(id), &mut self.bytes[bytes]);
+        }
+    }
+
+    fn used(&self) -> usize {
+        self.batches.last().map_or(0, |batch| batch.bytes.end)
+    }
+}
+
+impl Sink for Outbox {
+    fn has_room(&self) -> bool {
+        self.used() + Packet::MAX_LEN + icrc::LEN <= CAPACITY && self.batches.len() < SEND_BATCH
+    }
+
+    fn reserve(&mut self, len: usize) -> &mut [u8] {
+        let start = self.used();
+        &mut self.bytes[start..start + len]
+    }
+
+    fn commit(&mut self, route: &Route, len: usize) {
+        let start = self.used();
+        self.push(route, start..start + len + icrc::LEN);
+    }
+
+    fn admit(&mut self, dst: IpAddr, cost: u64) -> bool {
+        self.pacer.admit(dst, cost, !self.batches.is_empty())
+    }
+}
+
+/// Linux says EIO where the device cannot offload checksums, and EINVAL for most other obstacles.
+fn refuses_segmentation(error: &io::Error) -> bool {
+    matches!(error.raw_os_error(), Some(libc::EIO | libc::EINVAL | libc::EOPNOTSUPP))
+}

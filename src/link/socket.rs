@@ -1,0 +1,130 @@
+//! Claiming an address, with a socket that speaks RoCEv2.
+
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, SocketAddrV6};
+
+use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
+
+use crate::error::IoContext;
+use crate::host::{self, Interface};
+use crate::sys::fork::Private;
+use crate::sys::messages::DEFAULT_HOP_LIMIT;
+use crate::sys::set_option;
+use crate::{Config, Error, Result};
+
+/// How many loopback addresses to try. Of 65,000, that many are taken only when all are.
+const ATTEMPTS: usize = 64;
+
+/// Binds the configured address, or else a free one in 127.47.0.0/16.
+pub(super) fn claim(config: &Config) -> Result<(Private<Socket>, Interface)> {
+    let wanted = config.addr.unwrap_or(Ipv4Addr::LOCALHOST.into());
+    let interface = host::interfaces()?.into_iter().find(|interface| interface.has(wanted));
+    let interface = interface.ok_or(Error::ForeignAddress(wanted))?;
+    let socket = open(wanted, config.receive_buffer).cannot("open a UDP socket")?;
+
+    for _ in 0..config.addr.map_or(ATTEMPTS, |_| 1) {
+        let addr = match config.addr {
+            Some(addr) => addr,
+            None => {
+                let [x, y, ..] = getrandom::u32().cannot("get random bytes")?.to_ne_bytes();
+                Ipv4Addr::new(127, 47, x, y.clamp(1, 254)).into()
+            }
+        };
+        match socket.bind(&scoped(addr, config.port, interface.index).into()) {
+            Ok(()) => {
+                let interface = Interface { addr, ..interface };
+                prepare_to_send(&socket, &interface, config).cannot("set up the UDP socket")?;
+                return Ok((socket, interface));
+            }
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+            Err(error) => return Err(error).cannot("bind the UDP socket"),
+        }
+    }
+    let holders = host::udp_sockets(config.port);
+    Err(match config.addr {
+        Some(addr) if !holders.iter().any(|holder| holder.addr.is_unspecified()) => {
+            Error::AddressTaken((addr, config.port).into())
+        }
+        _ => Error::PortTaken(config.port),
+    })
+}
+
+/// A socket for one multicast group, since one that is bound to a unicast address gets none.
+pub(super) fn join(
+    group: IpAddr,
+    port: u16,
+    interface: u32,
+    buffer: usize,
+) -> io::Result<Private<Socket>> {
+    let socket = open(group, buffer)?;
+    socket.set_reuse_address(true)?;
+    match group {
+        // Without this, another program's membership on another interface would count too.
+        IpAddr::V4(_) => socket.set_multicast_all_v4(false)?,
+        IpAddr::V6(_) => socket.set_multicast_all_v6(false)?,
+    }
+    socket.bind(&scoped(group, port, interface).into())?;
+    match group {
+        IpAddr::V4(group) => {
+            socket.join_multicast_v4_n(&group, &InterfaceIndexOrAddress::Index(interface))?
+        }
+        IpAddr::V6(group) => socket.join_multicast_v6(&group, interface)?,
+    }
+    Ok(socket)
+}
+
+/// A socket address that names the interface, as link-local IPv6 needs.
+pub(super) fn scoped(addr: IpAddr, port: u16, interface: u32) -> SocketAddr {
+    match addr {
+        IpAddr::V4(_) => (addr, port).into(),
+        IpAddr::V6(addr) => SocketAddrV6::new(addr, port, 0, interface).into(),
+    }
+}
+
+fn open(family_of: IpAddr, receive_buffer: usize) -> io::Result<Private<Socket>> {
+    let domain = Domain::for_address((family_of, 0).into());
+    let socket = Private::open(|| Socket::new(domain, Type::DGRAM, None))?;
+    socket.set_recv_buffer_size(before_doubling(receive_buffer))?;
+    if family_of.is_ipv4() {
+        socket.set_recv_tos_v4(true)?;
+        set_option(&socket, libc::IPPROTO_IP, libc::IP_RECVTTL, 1)?;
+    } else {
+        socket.set_only_v6(true)?;
+        socket.set_recv_tclass_v6(true)?;
+        socket.set_recv_hoplimit_v6(true)?;
+        // rxe and NICs send a UDP checksum of 0, which IPv6 otherwise forbids.
+        set_option(&socket, libc::SOL_UDP, libc::UDP_NO_CHECK6_RX, 1)?;
+    }
+    Ok(socket)
+}
+
+/// The socket stays unconnected and never fragments. Linux then sends DF and an IPv4 ID of 0,
+/// which is what lets the ICRC be computed beforehand.
+fn prepare_to_send(socket: &Socket, interface: &Interface, config: &Config) -> io::Result<()> {
+    let hops = DEFAULT_HOP_LIMIT.into();
+    socket.set_send_buffer_size(before_doubling(config.receive_buffer))?;
+    match interface.addr {
+        IpAddr::V4(addr) => {
+            set_option(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+            socket.set_ttl_v4(hops)?;
+            socket.set_multicast_ttl_v4(hops)?;
+            socket.set_multicast_if_v4(&addr)
+        }
+        IpAddr::V6(_) => {
+            set_option(
+                socket,
+                libc::IPPROTO_IPV6,
+                libc::IPV6_MTU_DISCOVER,
+                libc::IPV6_PMTUDISC_DO,
+            )?;
+            socket.set_unicast_hops_v6(hops)?;
+            socket.set_multicast_hops_v6(hops)?;
+            socket.set_multicast_if_v6(interface.index)
+        }
+    }
+}
+
+/// Linux doubles the buffer size that it is asked for.
+fn before_doubling(bytes: usize) -> usize {
+    (bytes / 2).min(i32::MAX as usize)
+}

@@ -1,0 +1,86 @@
+//! The link by itself, between two loopback addresses.
+
+use softib_transport::Route;
+use softib_wire::Ip;
+
+use super::*;
+
+fn pair(gso: bool) -> (Link, Link) {
+    let config = Config { gso, ..Config::default() };
+    (Link::open(&config).unwrap(), Link::open(&config).unwrap())
+}
+
+fn route_to(link: &Link) -> Route {
+    Route { dst: link.info.interface.addr, traffic_class: 0, hop_limit: 64, flow_label: 0 }
+}
+
+/// Sends packets of these lengths in one flush, and returns the envelopes that they came in.
+fn exchange(from: &mut Link, to: &mut Link, route: Route, lengths: &[usize]) -> Vec<Envelope> {
+    let packets: Vec<Vec<u8>> = (1..).zip(lengths).map(|(fill, &len)| vec![fill; len]).collect();
+    for packet in &packets {
+        from.sink().reserve(packet.len()).copy_from_slice(packet);
+        from.sink().commit(&route, packet.len());
+    }
+    from.flush();
+
+    let (mut envelopes, mut arrived) = (Vec::new(), Vec::new());
+    let deadline = std::time::Instant::now() + std::time::Duration::from_secs(20);
+    while arrived.len() < packets.len() && std::time::Instant::now() < deadline {
+        to.receive(|envelope, packet| {
+            envelopes.push(*envelope);
+            arrived.push(packet.unwrap().to_vec());
+        });
+    }
+    assert_eq!(arrived, packets);
+    envelopes
+}
+
+/// The IPv4 IDs that the packets' ICRCs were computed for.
+fn ids(from: &mut Link, to: &mut Link, lengths: &[usize]) -> Vec<u16> {
+    let id = |envelope: &Envelope| match envelope.ip {
+        Ip::V4(ip) => ip.id,
+        Ip::V6(_) => unreachable!("the links are on IPv4"),
+    };
+    exchange(from, to, route_to(to), lengths).iter().map(id).collect()
+}
+
+#[test]
+fn a_batch_ends_at_a_shorter_packet_and_before_a_longer_one() {
+    let (mut a, mut b) = pair(true);
+    let expected = if a.info.gso { [0, 1, 0, 1, 2, 0, 0] } else { [0; 7] };
+    assert_eq!(ids(&mut a, &mut b, &[1052, 1036, 1036, 1036, 16, 16, 1036]), expected);
+}
+
+#[test]
+fn a_batch_keeps_within_the_kernels_limits() {
+    let (mut a, mut b) = pair(true);
+    if a.info.gso {
+        assert_eq!(ids(&mut a, &mut b, &[4108; 16])[14..], [14, 0]);
+        assert_eq!(ids(&mut a, &mut b, &[16; 65])[63..], [63, 0]);
+    }
+}
+
+#[test]
+fn with_gso_off_packets_go_singly() {
+    let (mut a, mut b) = pair(false);
+    assert_eq!(ids(&mut a, &mut b, &[1036; 20]), [0; 20]);
+}
+
+#[test]
+fn a_batch_that_the_kernel_refuses_is_sealed_again_and_sent_singly() {
+    let (mut a, mut b) = pair(true);
+    // Linux does not segment for a socket that sends without checksums.
+    sys::set_option(&a.descriptors.socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
+    assert_eq!(ids(&mut a, &mut b, &[1036, 1036, 1036, 16, 2000, 2000]), [0; 6]);
+    assert!(!a.outbox.gso);
+    assert_eq!(a.unsent(), 0);
+}
+
+#[test]
+fn dscp_and_hop_limit_come_from_the_route() {
+    let (mut a, mut b) = pair(true);
+    let route = Route { traffic_class: 0x68, hop_limit: 9, ..route_to(&b) };
+    for envelope in exchange(&mut a, &mut b, route, &[100, 100]) {
+        assert_eq!((envelope.traffic_class, envelope.hop_limit), (0x68, 9));
+    }
+}

@@ -1,0 +1,208 @@
+//! `sendmmsg` and `recvmmsg`, with the control messages for batches and IP header fields.
+
+use std::net::SocketAddr;
+use std::os::fd::AsRawFd;
+use std::{io, mem, ptr};
+
+use libc::c_int;
+use socket2::{SockAddr, Socket};
+
+use super::check;
+
+/// The most messages in one call of [`Sender::send`].
+pub(crate) const SEND_BATCH: usize = 32;
+/// The most messages from one call of [`Receiver::receive`].
+pub(crate) const RECEIVE_BATCH: usize = 8;
+/// Holds any datagram, and any batch of them that the kernel has joined.
+const RECEIVE_BUFFER: usize = 1 << 16;
+/// The hop limit that a socket uses when a message names none.
+pub(crate) const DEFAULT_HOP_LIMIT: u8 = 64;
+
+/// One datagram, or several of `segment_len` bytes each, of which the last may be shorter.
+pub(crate) struct Message<'a> {
+    pub(crate) peer: SocketAddr,
+    pub(crate) bytes: &'a [u8],
+    pub(crate) segment_len: usize,
+    pub(crate) traffic_class: u8,
+    pub(crate) hop_limit: u8,
+}
+
+/// What a message header points to, besides the bytes.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Slot {
+    /// Room for three control messages of an integer each, aligned for their headers.
+    control: [u64; 9],
+    iovec: libc::iovec,
+    /// Large enough for either family.
+    address: libc::sockaddr_in6,
+}
+
+/// The memory that a batched call needs, kept between calls.
+struct Headers<const N: usize> {
+    headers: [libc::mmsghdr; N],
+    slots: [Slot; N],
+}
+
+// SAFETY: the pointers in the headers are set before each call that follows them, and are not
+// followed after it except into `slots`, which moves with them inside one allocation.
+unsafe impl<const N: usize> Send for Headers<N> {}
+
+impl<const N: usize> Headers<N> {
+    fn new() -> Box<Self> {
+        // SAFETY: these are C structs of integers and pointers, for which zero is a valid value.
+        Box::new(unsafe { mem::zeroed() })
+    }
+
+    /// Points header `index` at its slot, with all of its room, and at the bytes.
+    fn prepare(&mut self, index: usize, bytes: *mut u8, len: usize) -> &mut libc::msghdr {
+        let (header, slot) = (&mut self.headers[index].msg_hdr, &mut self.slots[index]);
+        slot.iovec = libc::iovec { iov_base: bytes.cast(), iov_len: len };
+        (header.msg_iov, header.msg_iovlen) = (&raw mut slot.iovec, 1);
+        header.msg_name = (&raw mut slot.address).cast();
+        header.msg_namelen = size_of_val(&slot.address) as _;
+        header.msg_control = (&raw mut slot.control).cast();
+        header.msg_controllen = size_of_val(&slot.control) as _;
+        header
+    }
+}
+
+pub(crate) struct Sender(Box<Headers<SEND_BATCH>>);
+
+impl Sender {
+    pub(crate) fn new() -> Self {
+        Self(Headers::new())
+    }
+
+    /// Sends as many of the first [`SEND_BATCH`] messages as the kernel takes without waiting.
+    /// An error is that of the first.
+    pub(crate) fn send<'a>(
+        &mut self,
+        socket: &Socket,
+        messages: impl Iterator<Item = Message<'a>>,
+    ) -> io::Result<usize> {
+        let mut count = 0;
+        for message in messages.take(SEND_BATCH) {
+            let header =
+                self.0.prepare(count, message.bytes.as_ptr().cast_mut(), message.bytes.len());
+            let address = SockAddr::from(message.peer);
+            header.msg_namelen = address.len();
+            // SAFETY: an IP socket address is no longer than the `sockaddr_in6` at `msg_name`.
+            unsafe {
+                ptr::copy_nonoverlapping(
+                    address.as_ptr().cast::<u8>(),
+                    header.msg_name.cast(),
+                    address.len() as usize,
+                );
+            }
+            write_control(header, &message);
+            count += 1;
+        }
+        let headers = self.0.headers.as_mut_ptr();
+        // SAFETY: the first `count` headers point into their slots and at bytes borrowed for `'a`.
+        check(unsafe {
+            libc::sendmmsg(socket.as_raw_fd(), headers, count as _, libc::MSG_DONTWAIT as _)
+        })
+    }
+}
+
+fn write_control(header: &mut libc::msghdr, message: &Message<'_>) {
+    let mut used = 0;
+    let mut push = |level, kind, value: &[u8]| {
+        // SAFETY: the slot has aligned room for the three control messages that can be pushed.
+        unsafe {
+            let control = header.msg_control.byte_add(used).cast::<libc::cmsghdr>();
+            ((*control).cmsg_level, (*control).cmsg_type) = (level, kind);
+            (*control).cmsg_len = libc::CMSG_LEN(value.len() as u32) as _;
+            ptr::copy_nonoverlapping(value.as_ptr(), libc::CMSG_DATA(control), value.len());
+            used += libc::CMSG_SPACE(value.len() as u32) as usize;
+        }
+    };
+    let (level, traffic_class, hop_limit) = match message.peer {
+        SocketAddr::V4(_) => (libc::IPPROTO_IP, libc::IP_TOS, libc::IP_TTL),
+        SocketAddr::V6(_) => (libc::IPPROTO_IPV6, libc::IPV6_TCLASS, libc::IPV6_HOPLIMIT),
+    };
+    if message.segment_len < message.bytes.len() {
+        push(libc::SOL_UDP, libc::UDP_SEGMENT, &(message.segment_len as u16).to_ne_bytes());
+    }
+    if message.traffic_class != 0 {
+        push(level, traffic_class, &c_int::from(message.traffic_class).to_ne_bytes());
+    }
+    if message.hop_limit != DEFAULT_HOP_LIMIT {
+        push(level, hop_limit, &c_int::from(message.hop_limit).to_ne_bytes());
+    }
+    header.msg_controllen = used as _;
+}
+
+pub(crate) struct Receiver {
+    headers: Box<Headers<RECEIVE_BATCH>>,
+    buffers: Box<[u8]>,
+}
+
+impl Receiver {
+    pub(crate) fn new() -> Self {
+        Self { headers: Headers::new(), buffers: vec![0; RECEIVE_BATCH * RECEIVE_BUFFER].into() }
+    }
+
+    /// Takes the messages that are waiting, up to [`RECEIVE_BATCH`].
+    pub(crate) fn receive(
+        &mut self,
+        socket: &Socket,
+    ) -> io::Result<impl Iterator<Item = Message<'_>>> {
+        for (index, buffer) in self.buffers.chunks_mut(RECEIVE_BUFFER).enumerate() {
+            self.headers.prepare(index, buffer.as_mut_ptr(), buffer.len());
+        }
+        let (fd, headers) = (socket.as_raw_fd(), self.headers.headers.as_mut_ptr());
+        // SAFETY: every header points into its slot and at a buffer of the stated length.
+        let count = check(unsafe {
+            libc::recvmmsg(
+                fd,
+                headers,
+                RECEIVE_BATCH as _,
+                libc::MSG_DONTWAIT as _,
+                ptr::null_mut(),
+            )
+        })?;
+        let filled = self.headers.headers[..count].iter().zip(self.buffers.chunks(RECEIVE_BUFFER));
+        Ok(filled.map(|(header, buffer)| {
+            read_message(&header.msg_hdr, &buffer[..header.msg_len as usize])
+        }))
+    }
+}
+
+fn read_message<'a>(header: &libc::msghdr, bytes: &'a [u8]) -> Message<'a> {
+    // SAFETY: `msg_name` is the slot's `sockaddr_in6`, and a `sockaddr_in` is no larger or stricter.
+    let (v6, v4) = unsafe {
+        (
+            header.msg_name.cast::<libc::sockaddr_in6>().read(),
+            header.msg_name.cast::<libc::sockaddr_in>().read(),
+        )
+    };
+    let peer = match c_int::from(v6.sin6_family) {
+        libc::AF_INET6 => (v6.sin6_addr.s6_addr, u16::from_be(v6.sin6_port)).into(),
+        _ => (v4.sin_addr.s_addr.to_ne_bytes(), u16::from_be(v4.sin_port)).into(),
+    };
+    let mut message =
+        Message { peer, bytes, segment_len: bytes.len(), traffic_class: 0, hop_limit: 0 };
+
+    // SAFETY: the kernel has filled the control buffer and set its length, which the macros keep
+    // to. Each of these messages holds an integer, but for IP_TOS, which holds a byte.
+    unsafe {
+        let mut next = libc::CMSG_FIRSTHDR(header);
+        while let Some(control) = next.as_ref() {
+            let data = libc::CMSG_DATA(next);
+            let integer = || data.cast::<c_int>().read_unaligned();
+            match (control.cmsg_level, control.cmsg_type) {
+                (libc::SOL_UDP, libc::UDP_GRO) => message.segment_len = integer() as usize,
+                (libc::IPPROTO_IP, libc::IP_TOS) => message.traffic_class = data.read(),
+                (libc::IPPROTO_IPV6, libc::IPV6_TCLASS) => message.traffic_class = integer() as u8,
+                (libc::IPPROTO_IP, libc::IP_TTL) | (libc::IPPROTO_IPV6, libc::IPV6_HOPLIMIT) => {
+                    message.hop_limit = integer() as u8;
+                }
+                _ => {}
+            }
+            next = libc::CMSG_NXTHDR(header, next);
+        }
+    }
+    message
+}

@@ -1,0 +1,47 @@
+//! The system calls that no safe wrapper covers.
+
+#![allow(unsafe_code)]
+
+pub(crate) mod fork;
+pub(crate) mod messages;
+pub(crate) mod raw_memory;
+
+use std::io;
+use std::os::fd::AsRawFd;
+
+use libc::c_int;
+use socket2::{Domain, Socket, Type};
+
+/// Sets a socket option that takes an integer.
+pub(crate) fn set_option(
+    socket: &Socket,
+    level: c_int,
+    name: c_int,
+    value: c_int,
+) -> io::Result<()> {
+    let len = size_of_val(&value) as libc::socklen_t;
+    // SAFETY: the pointer and the length describe `value`, which the kernel only reads.
+    check(unsafe {
+        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len)
+    })
+    .map(drop)
+}
+
+/// The MTU of an interface of the calling thread's network namespace, which sysfs may not show.
+pub(crate) fn interface_mtu(name: &str) -> io::Result<u32> {
+    let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
+    // SAFETY: `ifreq` is plain data, for which zero is a valid value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *slot = byte as libc::c_char;
+    }
+    // SAFETY: SIOCGIFMTU takes an `ifreq` with a terminated name, and fills in `ifru_mtu`.
+    unsafe {
+        check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request))?;
+        Ok(request.ifr_ifru.ifru_mtu as u32)
+    }
+}
+
+fn check(result: c_int) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}

@@ -1,0 +1,85 @@
+//! Protection domains.
+
+use std::sync::Arc;
+
+use softib_transport::PdId;
+
+use super::{Buffer, CompletionQueue, Memory, MemoryRegion, MemoryWindow, QpType};
+use super::{QueuePairBuilder, SharedReceiveQueue, WindowType};
+use crate::{Access, Device, Result};
+
+/// A set of memory and queue pairs that may be used together. Clones are the same domain.
+#[derive(Clone, Debug)]
+pub struct ProtectionDomain(Arc<Inner>);
+
+#[derive(Debug)]
+struct Inner {
+    device: Device,
+    id: PdId,
+}
+
+impl ProtectionDomain {
+    pub(crate) fn new(device: &Device) -> Result<Self> {
+        let id = device.progress().lock()?.adapter.alloc_pd()?;
+        Ok(Self(Arc::new(Inner { device: device.clone(), id })))
+    }
+
+    /// Makes a region of `len` zero bytes, with addresses from 0.
+    pub fn alloc(&self, len: usize, access: Access) -> Result<MemoryRegion> {
+        self.register(Buffer::zeroed(len), 0, len as u64, access)
+    }
+
+    /// Makes a region of the first `len` bytes of `memory`, with addresses from `addr`.
+    pub fn register<M>(
+        &self,
+        memory: M,
+        addr: u64,
+        len: u64,
+        access: Access,
+    ) -> Result<MemoryRegion<M>>
+    where
+        M: Memory + Clone + 'static,
+    {
+        MemoryRegion::new(self, memory, addr, len, access)
+    }
+
+    /// Makes a memory window, which is bound by posting [`SendOp::Bind`](super::SendOp::Bind).
+    pub fn alloc_window(&self, window_type: WindowType) -> Result<MemoryWindow> {
+        MemoryWindow::new(self, window_type)
+    }
+
+    /// Makes a shared receive queue for `max_wr` receives of `max_sge` entries each.
+    pub fn create_srq(&self, max_wr: u32, max_sge: u32) -> Result<SharedReceiveQueue> {
+        SharedReceiveQueue::new(self, max_wr, max_sge)
+    }
+
+    /// Starts to describe a queue pair. Its sends and receives may complete on one queue.
+    pub fn queue_pair(
+        &self,
+        qp_type: QpType,
+        send_cq: &CompletionQueue,
+        recv_cq: &CompletionQueue,
+    ) -> QueuePairBuilder {
+        QueuePairBuilder::new(self, qp_type, send_cq, recv_cq)
+    }
+
+    /// Whether any region, window, queue pair or shared receive queue is in it.
+    pub fn in_use(&self) -> Result<bool> {
+        Ok(self.device().progress().lock()?.adapter.pd_in_use(self.id())?)
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        &self.0.device
+    }
+
+    pub(super) fn id(&self) -> PdId {
+        self.0.id
+    }
+}
+
+impl Drop for Inner {
+    fn drop(&mut self) {
+        self.device.release(|engine, _| engine.adapter.dealloc_pd(self.id));
+    }
+}

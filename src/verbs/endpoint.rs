@@ -1,0 +1,107 @@
+//! What two queue pairs tell each other, and agree on, to be connected.
+
+use std::fmt;
+use std::net::IpAddr;
+use std::str::FromStr;
+
+use super::{AckTimeout, AddressVector, QpAttributes, Retries, RnrTimer};
+use crate::{Access, Gid, Mtu, Psn, Qpn};
+
+/// What a peer needs to connect to a queue pair.
+///
+/// As text it is one word, such as `127.47.0.1/0x00001b/0x8a5c01/4096`, to pass by any means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Endpoint {
+    /// The device's GID.
+    pub gid: Gid,
+    /// The queue pair's number.
+    pub qpn: Qpn,
+    /// The PSN of its first request.
+    pub psn: Psn,
+    /// The largest path MTU that it takes. A connection uses the smaller of its two ends'.
+    pub mtu: Mtu,
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}/{}/{}/{}", self.gid.ip(), self.qpn, self.psn, self.mtu)
+    }
+}
+
+/// The text is not an [`Endpoint`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[error("an endpoint looks like 127.47.0.1/0x00001b/0x8a5c01/4096 (address, QP, PSN and MTU)")]
+pub struct ParseEndpointError;
+
+impl FromStr for Endpoint {
+    type Err = ParseEndpointError;
+
+    fn from_str(text: &str) -> Result<Self, ParseEndpointError> {
+        let hex = |field: &str| u32::from_str_radix(field.strip_prefix("0x")?, 16).ok();
+        let mut fields = text.trim().splitn(4, '/');
+        let mut parse = || {
+            Some(Self {
+                gid: fields.next()?.parse::<IpAddr>().ok()?.into(),
+                qpn: Qpn::new(hex(fields.next()?)?)?,
+                psn: Psn::new(hex(fields.next()?)?)?,
+                mtu: Mtu::from_bytes(fields.next()?.parse().ok()?)?,
+            })
+        };
+        parse().ok_or(ParseEndpointError)
+    }
+}
+
+/// How a connection behaves. The defaults suit most programs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct ConnectOptions {
+    /// The operations that the peer may ask for: all. Each region still needs the right too.
+    pub access: Access,
+    /// How long to wait for an acknowledgement: 67 ms.
+    pub timeout: AckTimeout,
+    /// How often to send again after a timeout or a gap: 7.
+    pub retry_count: Retries,
+    /// How often to send again when the peer has no receive posted: for ever.
+    pub rnr_retry: Retries,
+    /// How long the peer should wait when this end has none: 0.64 ms.
+    pub min_rnr_timer: RnrTimer,
+    /// How many READs and atomics may be under way in each direction: 16.
+    pub max_rd_atomic: u8,
+    /// The DSCP, in the upper six bits: 0.
+    pub traffic_class: u8,
+    /// The IP hop limit: 64.
+    pub hop_limit: u8,
+}
+
+impl Default for ConnectOptions {
+    fn default() -> Self {
+        Self {
+            access: Access::REMOTE,
+            timeout: AckTimeout::truncate(14),
+            retry_count: Retries::MAX,
+            rnr_retry: Retries::MAX,
+            min_rnr_timer: RnrTimer::truncate(12),
+            max_rd_atomic: 16,
+            traffic_class: 0,
+            hop_limit: 64,
+        }
+    }
+}
+
+impl ConnectOptions {
+    pub(super) fn attributes(&self, local: Endpoint, peer: Endpoint) -> QpAttributes {
+        let Self { traffic_class, hop_limit, .. } = *self;
+        let mut attributes = QpAttributes::new(local.mtu.min(peer.mtu));
+        attributes.address =
+            AddressVector { traffic_class, hop_limit, ..AddressVector::new(peer.gid) };
+        attributes.dest_qp = peer.qpn;
+        (attributes.sq_psn, attributes.rq_psn) = (local.psn, peer.psn);
+        attributes.access = self.access;
+        attributes.timeout = self.timeout;
+        (attributes.retry_count, attributes.rnr_retry) = (self.retry_count, self.rnr_retry);
+        attributes.min_rnr_timer = self.min_rnr_timer;
+        attributes.max_rd_atomic = self.max_rd_atomic;
+        attributes.max_dest_rd_atomic = self.max_rd_atomic;
+        attributes
+    }
+}

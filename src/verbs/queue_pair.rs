@@ -1,0 +1,255 @@
+//! Queue pairs.
+
+use softib_transport::{Adapter, QpSpec};
+
+use super::{AddressVector, Capacity, CompletionQueue, ConnectOptions, Endpoint, Instant};
+use super::{ProtectionDomain, QKey, QpAttributes, QpChange, QpInfo, QpState, QpType, RecvRequest};
+use super::{Refusal, SendRequest, SharedReceiveQueue};
+use crate::engine::Engine;
+use crate::progress::Progress;
+use crate::{Counters, Device, Error, Gid, Mtu, Psn, Qpn, Result};
+
+/// The description of a queue pair, from [`ProtectionDomain::queue_pair`].
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct QueuePairBuilder {
+    qp_type: QpType,
+    pd: ProtectionDomain,
+    send_cq: CompletionQueue,
+    recv_cq: CompletionQueue,
+    srq: Option<SharedReceiveQueue>,
+    capacity: Capacity,
+    signal_all: bool,
+    mtu: Mtu,
+}
+
+impl QueuePairBuilder {
+    pub(super) fn new(
+        pd: &ProtectionDomain,
+        qp_type: QpType,
+        send_cq: &CompletionQueue,
+        recv_cq: &CompletionQueue,
+    ) -> Self {
+        Self {
+            qp_type,
+            pd: pd.clone(),
+            send_cq: send_cq.clone(),
+            recv_cq: recv_cq.clone(),
+            srq: None,
+            capacity: Capacity::default(),
+            signal_all: false,
+            mtu: pd.device().mtu(),
+        }
+    }
+
+    /// The size of its queues.
+    pub fn capacity(self, capacity: Capacity) -> Self {
+        Self { capacity, ..self }
+    }
+
+    /// It takes its receives from `srq`.
+    pub fn srq(self, srq: &SharedReceiveQueue) -> Self {
+        Self { srq: Some(srq.clone()), ..self }
+    }
+
+    /// Every send makes a completion, signaled or not.
+    pub fn signal_all(self, signal_all: bool) -> Self {
+        Self { signal_all, ..self }
+    }
+
+    /// The MTU that its [endpoint](QueuePair::endpoint) offers, if that is below the device's.
+    pub fn mtu(self, mtu: Mtu) -> Self {
+        Self { mtu: mtu.min(self.pd.device().mtu()), ..self }
+    }
+
+    /// Makes the queue pair, in RESET.
+    pub fn create(self) -> Result<QueuePair> {
+        let device = self.pd.device();
+        let others = [self.send_cq.device(), self.recv_cq.device()];
+        if others
+            .into_iter()
+            .chain(self.srq.iter().map(|srq| srq.device()))
+            .any(|other| other != device)
+        {
+            return Err(Error::OtherDevice);
+        }
+        let mut engine = device.progress().lock()?;
+        let number = engine.adapter.create_qp(QpSpec {
+            qp_type: self.qp_type,
+            pd: self.pd.id(),
+            send_cq: self.send_cq.id(),
+            recv_cq: self.recv_cq.id(),
+            srq: self.srq.as_ref().map(SharedReceiveQueue::id),
+            capacity: self.capacity,
+            signal_all: self.signal_all,
+        })?;
+        let first_psn = engine.adapter.random_psn();
+        drop(engine);
+        Ok(QueuePair { number, first_psn, parts: self })
+    }
+}
+
+/// A send queue and a receive queue. Dropping it abandons their work without completions.
+#[derive(Debug)]
+pub struct QueuePair {
+    number: Qpn,
+    first_psn: Psn,
+    parts: QueuePairBuilder,
+}
+
+impl QueuePair {
+    /// What a peer needs to [connect](Self::connect) to it.
+    pub fn endpoint(&self) -> Endpoint {
+        Endpoint {
+            gid: self.device().gid(),
+            qpn: self.number,
+            psn: self.first_psn,
+            mtu: self.parts.mtu,
+        }
+    }
+
+    /// Takes an RC or UC queue pair from RESET or INIT to RTS, connected to `peer`.
+    pub fn connect(&self, peer: Endpoint, options: &ConnectOptions) -> Result<()> {
+        self.start(&options.attributes(self.endpoint(), peer))
+    }
+
+    /// Takes a UD queue pair from RESET or INIT to RTS, to receive datagrams that carry `qkey`.
+    pub fn listen(&self, qkey: QKey) -> Result<()> {
+        let mut attributes = QpAttributes::new(self.parts.mtu);
+        (attributes.qkey, attributes.sq_psn) = (qkey, self.first_psn);
+        self.start(&attributes)
+    }
+
+    /// Takes it from RESET to INIT, so that receives can be posted before it is connected.
+    pub fn init(&self) -> Result<()> {
+        let [init, ..] =
+            QpChange::steps_to_rts(self.parts.qp_type, &QpAttributes::new(self.parts.mtu));
+        self.modify(&init)
+    }
+
+    /// Changes its state or attributes, one transition at a time.
+    pub fn modify(&self, change: &QpChange) -> Result<()> {
+        self.progress().drive(|engine, now| engine.adapter.modify_qp(now, self.number, change))
+    }
+
+    /// Adds a request to the send queue, and starts on it.
+    pub fn post_send(&self, request: &SendRequest<'_>) -> Result<()> {
+        self.post_batch(|batch| batch.post(request))
+    }
+
+    /// Adds several requests, whose packets then share system calls. Those posted before an
+    /// error stay posted.
+    ///
+    /// `post` runs while the device is locked, so it must neither use nor drop any of its objects.
+    pub fn post_batch<T>(&self, post: impl FnOnce(&mut SendBatch<'_>) -> Result<T>) -> Result<T> {
+        self.progress().drive(|engine, now| {
+            post(&mut SendBatch { adapter: &mut engine.adapter, qpn: self.number, now })
+        })
+    }
+
+    /// Adds a request to the receive queue.
+    pub fn post_recv(&self, request: &RecvRequest<'_>) -> Result<()> {
+        self.progress().drive(|engine, now| engine.adapter.post_recv(now, self.number, request))
+    }
+
+    /// Has a UD queue pair receive a multicast group.
+    pub fn attach_multicast(&self, group: Gid) -> Result<()> {
+        let mut engine = self.progress().lock()?;
+        if group.ip().is_multicast() {
+            engine.adapter.check_address(&AddressVector::new(group))?;
+        }
+        engine.adapter.attach_multicast(self.number, group)?;
+        engine.link.join(group.ip()).or_else(|error| {
+            self.detach(&mut engine, group)?;
+            Err(error)
+        })
+    }
+
+    /// Takes it out of a multicast group.
+    pub fn detach_multicast(&self, group: Gid) -> Result<()> {
+        Ok(self.detach(&mut *self.progress().lock()?, group)?)
+    }
+
+    /// Whether it is in a multicast group. Dropping it would take it out.
+    pub fn in_use(&self) -> Result<bool> {
+        Ok(self.progress().lock()?.adapter.groups_of(self.number).next().is_some())
+    }
+
+    /// Its state and attributes.
+    pub fn query(&self) -> Result<QpInfo> {
+        Ok(self.progress().lock()?.adapter.query_qp(self.number)?)
+    }
+
+    /// What it has done so far.
+    pub fn counters(&self) -> Result<Counters> {
+        Ok(self.progress().lock()?.adapter.qp_counters(self.number)?.clone())
+    }
+
+    /// Its number.
+    pub fn number(&self) -> Qpn {
+        self.number
+    }
+
+    /// Its domain.
+    pub fn pd(&self) -> &ProtectionDomain {
+        &self.parts.pd
+    }
+
+    /// Its device.
+    pub fn device(&self) -> &Device {
+        self.pd().device()
+    }
+
+    fn start(&self, attributes: &QpAttributes) -> Result<()> {
+        self.progress().drive(|Engine { adapter, .. }, now| {
+            let from = adapter.query_qp(self.number)?.state;
+            if !matches!(from, QpState::Reset | QpState::Init) {
+                return Err(Refusal::Transition { from, to: QpState::Init });
+            }
+            let steps = QpChange::steps_to_rts(self.parts.qp_type, attributes);
+            steps.iter().try_for_each(|step| adapter.modify_qp(now, self.number, step))
+        })
+    }
+
+    fn detach(&self, engine: &mut Engine, group: Gid) -> Result<(), Refusal> {
+        engine.adapter.detach_multicast(self.number, group)?;
+        if engine.adapter.members(group).is_empty() {
+            engine.link.leave(group.ip());
+        }
+        Ok(())
+    }
+
+    fn progress(&self) -> &Progress {
+        self.device().progress()
+    }
+}
+
+impl Drop for QueuePair {
+    fn drop(&mut self) {
+        self.device().release(|engine, now| {
+            for group in engine.adapter.groups_of(self.number).collect::<Vec<_>>() {
+                self.detach(engine, group)?;
+            }
+            engine.adapter.destroy_qp(now, self.number)
+        });
+    }
+}
+
+/// Takes the requests of one [`QueuePair::post_batch`].
+pub struct SendBatch<'a> {
+    adapter: &'a mut Adapter,
+    qpn: Qpn,
+    now: Instant,
+}
+
+impl SendBatch<'_> {
+    /// Adds a request to the send queue.
+    pub fn post(&mut self, request: &SendRequest<'_>) -> Result<()> {
+        Ok(self.adapter.post_send(self.now, self.qpn, request)?)
+    }
+
+    /// Checks that `post` would take all of `requests`, for callers that post all or none.
+    pub fn check<'r>(&self, requests: impl IntoIterator<Item = SendRequest<'r>>) -> Result<()> {
+        Ok(self.adapter.check_sends(self.qpn, requests)?)
+    }
+}
