@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use softib_wire::{Mtu, Qpn};
+use softib_wire::{Gid, Mtu, Qpn};
 
 /// The settings of an [`Adapter`](crate::Adapter).
 #[derive(Clone, Debug)]
@@ -42,6 +42,14 @@ impl Config {
             min_ack_timeout: Duration::ZERO,
             timeout_scale: 1,
         }
+    }
+
+    /// The node GUID, by which peers' connection managers tell adapters apart. It follows from
+    /// the address.
+    pub fn node_guid(&self) -> u64 {
+        const LOCALLY_ADMINISTERED: u64 = 0x02 << 56;
+        let gid = u128::from_be_bytes(Gid::from(self.address).0);
+        ((gid >> 64) as u64).rotate_left(24) ^ gid as u64 | LOCALLY_ADMINISTERED
     }
 }
 

@@ -16,6 +16,8 @@ pub enum Event {
     SrqLimit(SrqId),
     /// Something happened to a queue pair.
     Qp(Qpn, QpEvent),
+    /// The [connection manager](crate::Adapter::cm) has new events.
+    Cm,
 }
 
 /// An asynchronous event of a queue pair.

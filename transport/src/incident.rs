@@ -84,6 +84,8 @@ pub enum Discard {
     GhostResponse(Psn),
     #[error("no receive is posted")]
     NoReceive,
+    #[error("the connection manager ignored it: {0}")]
+    Cm(crate::cm::Ignored),
     /// An unreliable service has no NAK to refuse a request with.
     #[error(transparent)]
     Invalid(Violation),
@@ -108,6 +110,8 @@ impl Discard {
             Self::StaleResponse(_) => "stale_response",
             Self::GhostResponse(_) => "ghost_response",
             Self::NoReceive => "no_receive",
+            Self::Cm(crate::cm::Ignored::Backlog(_)) => "cm_backlog",
+            Self::Cm(_) => "cm_ignored",
             Self::Invalid(_) => "invalid_request",
         }
     }

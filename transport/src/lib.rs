@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+pub mod cm;
 mod completion;
 mod config;
 mod counters;

@@ -10,6 +10,8 @@ pub(crate) enum Purpose {
     Keys,
     QpNumbers,
     Psns,
+    CommIds,
+    CmNoise,
 }
 
 /// Deals out a range in a secret order, and repeats a number only after all the others.

@@ -44,7 +44,7 @@ impl Adapter {
             pds: Slab::new(),
             qps: FxHashMap::default(),
             groups: FxHashMap::default(),
-            management: Management::default(),
+            management: Management::new(&config),
             schedule: Schedule::new(config.window),
             qp_numbers: Shuffle::new(config.seed, Purpose::QpNumbers, first..=last),
             psns: Shuffle::new(config.seed, Purpose::Psns, 0..=0xff_ffff),
@@ -86,6 +86,7 @@ impl Adapter {
 
     /// Acts on the deadlines that have passed.
     pub fn handle_timeout(&mut self, now: Instant) {
+        self.cm().handle_timeout(now);
         while let Some((at, qpn)) = self.schedule.timers.pop_due(now) {
             self.with_qp(now, qpn, |qp, shared| {
                 if qp.booking.timer.take_if(|booked| *booked == at).is_some() {
@@ -121,17 +122,17 @@ impl Adapter {
 
     /// Whether [`poll_transmit`](Self::poll_transmit) has anything to do.
     pub fn wants_to_transmit(&self) -> bool {
-        self.schedule.has_turns() || self.management.wants_to_transmit()
+        self.schedule.has_turns() || self.management.cm.wants_to_transmit()
     }
 
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.schedule.timers.next()
+        self.schedule.timers.next().into_iter().chain(self.management.cm.poll_timeout()).min()
     }
 
     /// The next completion notification or asynchronous event.
     pub fn poll_event(&mut self) -> Option<Event> {
-        self.shared.events.pop_front()
+        self.shared.events.pop_front().or_else(|| self.cm().take_news().then_some(Event::Cm))
     }
 
     /// The next account of something that went wrong. Only the latest few hundred are kept.
@@ -153,10 +154,12 @@ impl Adapter {
         }
         match header.dest_qp {
             _ if envelope.dst().is_multicast() => self.deliver_to_group(now, envelope, packet),
-            Qpn::MANAGEMENT => self.deliver_management(envelope, packet),
-            qpn => self
-                .with_qp(now, qpn, |qp, shared| qp.handle_packet(now, shared, envelope, packet))
-                .ok_or(Discard::UnknownQp(qpn)),
+            Qpn::MANAGEMENT => self.deliver_management(now, envelope, packet),
+            qpn => {
+                self.cm().handle_data(now, envelope.src(), qpn);
+                self.with_qp(now, qpn, |qp, shared| qp.handle_packet(now, shared, envelope, packet))
+                    .ok_or(Discard::UnknownQp(qpn))
+            }
         }
     }
 

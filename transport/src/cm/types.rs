@@ -1,0 +1,241 @@
+//! What goes into and comes out of a [`ConnectionManager`](super::ConnectionManager).
+
+use softib_wire::cm::{CommId, Mad, RejectReason, ServiceId, SidrStatus, Timeout, TransportType};
+use softib_wire::{Gid, Mtu, Psn, QKey, Qpn, RnrTimer};
+
+use crate::{Access, AckTimeout, AddressVector, QpAttributes, Retries};
+
+/// Where a connection or lookup goes.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    /// The listener's adapter.
+    pub peer: Gid,
+    /// The listener.
+    pub service: ServiceId,
+    /// RC or UC. A lookup ignores it.
+    pub transport: TransportType,
+    /// DSCP and ECN, for both directions.
+    pub traffic_class: u8,
+    /// The ACK timeout of both QPs.
+    pub ack_timeout: Timeout,
+}
+
+impl Target {
+    /// The ACK timeout that Linux gives rxe: 0.54 s.
+    pub const ACK_TIMEOUT: Timeout = Timeout::new(17);
+
+    /// A reliable connection with the usual ACK timeout.
+    pub fn new(peer: Gid, service: ServiceId) -> Self {
+        let ack_timeout = Self::ACK_TIMEOUT;
+        Self { peer, service, transport: TransportType::RC, traffic_class: 0, ack_timeout }
+    }
+}
+
+/// One end's terms for a connection.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Offer {
+    /// Its QP.
+    pub qpn: Qpn,
+    /// How many READs and atomics it serves at once.
+    pub responder_resources: u8,
+    /// How many READs and atomics it wants to have outstanding.
+    pub initiator_depth: u8,
+    /// `retry_cnt` for both QPs. Only the connecting end has a say.
+    pub retry_count: u8,
+    /// `rnr_retry` for the *other* end's QP.
+    pub rnr_retry_count: u8,
+    /// Passed on to the other end, and not otherwise used.
+    pub flow_control: bool,
+    /// Whether its QP uses a shared receive queue.
+    pub srq: bool,
+    /// The application's bytes. They arrive padded with zeros to the message's full length.
+    pub private_data: Vec<u8>,
+}
+
+/// The attributes that the local QP of a connection needs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Parameters {
+    /// The peer's adapter.
+    pub peer: Gid,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    /// The TTL.
+    pub hop_limit: u8,
+    /// The flow label.
+    pub flow_label: u32,
+    /// The path MTU.
+    pub mtu: Mtu,
+    /// The local QP, once it has been offered.
+    pub qpn: Qpn,
+    /// The peer's QP.
+    pub remote_qpn: Qpn,
+    /// The first PSN to send.
+    pub send_psn: Psn,
+    /// The first PSN to expect.
+    pub receive_psn: Psn,
+    /// The ACK timeout.
+    pub ack_timeout: Timeout,
+    /// Retries after a timeout.
+    pub retry_count: u8,
+    /// Retries after an RNR NAK.
+    pub rnr_retry_count: u8,
+    /// READs and atomics outstanding as requester.
+    pub max_rd_atomic: u8,
+    /// READs and atomics served at once as responder.
+    pub max_dest_rd_atomic: u8,
+}
+
+impl Parameters {
+    /// The way to the peer.
+    pub fn address(&self) -> AddressVector {
+        let Self { peer, hop_limit, traffic_class, flow_label, .. } = *self;
+        AddressVector { hop_limit, traffic_class, flow_label, ..AddressVector::new(peer) }
+    }
+
+    /// The attributes that Linux would give the QP. The peer may always write, and may read and
+    /// use atomics if it asked for room to. An RNR NAK asks for the longest wait, 655 ms.
+    pub fn qp_attributes(&self) -> QpAttributes {
+        let mut access = Access::REMOTE_WRITE;
+        access.set(Access::REMOTE_READ | Access::REMOTE_ATOMIC, self.max_dest_rd_atomic > 0);
+        QpAttributes {
+            access,
+            address: self.address(),
+            dest_qp: self.remote_qpn,
+            rq_psn: self.receive_psn,
+            sq_psn: self.send_psn,
+            timeout: AckTimeout::truncate(self.ack_timeout.code()),
+            retry_count: Retries::truncate(self.retry_count),
+            rnr_retry: Retries::truncate(self.rnr_retry_count),
+            min_rnr_timer: RnrTimer::default(),
+            max_rd_atomic: self.max_rd_atomic,
+            max_dest_rd_atomic: self.max_dest_rd_atomic,
+            ..QpAttributes::new(self.mtu)
+        }
+    }
+}
+
+/// A MAD for a peer's QP 1.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Transmit {
+    /// The peer's adapter.
+    pub destination: Gid,
+    /// DSCP and ECN.
+    pub traffic_class: u8,
+    /// The payload.
+    pub mad: Mad,
+}
+
+/// News of one connection or lookup.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Event {
+    /// Which one.
+    pub id: CommId,
+    /// What happened.
+    pub kind: EventKind,
+}
+
+/// What can happen to a connection or lookup.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum EventKind {
+    /// A peer wants to connect, and the ID is new. Accept or reject, and in the end close it.
+    Requested {
+        /// The listener that it asked for.
+        service: ServiceId,
+        /// RC or UC.
+        transport: TransportType,
+        /// Its terms.
+        offer: Offer,
+    },
+    /// The peer accepted on these terms. Establish or reject.
+    Accepted(Offer),
+    /// The peer confirmed that it has the acceptance.
+    Established,
+    /// The peer refused, or withdrew.
+    Rejected {
+        /// Why.
+        reason: RejectReason,
+        /// The peer's bytes.
+        private_data: Vec<u8>,
+    },
+    /// The peer answered none of the attempts to connect, accept or look up.
+    Unreachable,
+    /// The connection has ended. If the peer began that, it waits for a `disconnect` or `close`.
+    Disconnected {
+        /// Whether the peer answered none of the attempts to disconnect.
+        timed_out: bool,
+    },
+    /// The connection's packets have left the network, so its QP may be used again.
+    TimeWaitOver,
+    /// A peer wants a service's UD QP, and the ID is new. Answer or reject, and then close it.
+    LookedUp {
+        /// The listener that it asked for.
+        service: ServiceId,
+        /// The peer's bytes.
+        private_data: Vec<u8>,
+    },
+    /// A lookup found the service.
+    Found {
+        /// The QP to send to.
+        qpn: Qpn,
+        /// The Q_Key to send with.
+        qkey: QKey,
+        /// The peer's bytes.
+        private_data: Vec<u8>,
+    },
+    /// The peer refused a lookup.
+    NotFound {
+        /// Why.
+        status: SidrStatus,
+        /// The peer's bytes.
+        private_data: Vec<u8>,
+    },
+}
+
+/// A call that the connection manager refuses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    /// The ID was never given out, or is closed.
+    #[error("no connection has the ID {0}")]
+    UnknownId(CommId),
+    /// The call makes no sense at this point of the exchange.
+    #[error("cannot {call} a connection that is {state}")]
+    WrongState {
+        /// What was tried.
+        call: &'static str,
+        /// Where the connection stands.
+        state: &'static str,
+    },
+    /// The private data does not fit the message.
+    #[error("{len} bytes of private data exceed this message's {max}")]
+    PrivateData {
+        /// The length given.
+        len: usize,
+        /// The room that the message has.
+        max: usize,
+    },
+    /// An offer promises more than a QP can do.
+    #[error("responder resources or initiator depth of {asked} exceed the device's {max}")]
+    Depth {
+        /// The larger of the two depths.
+        asked: u8,
+        /// The adapter's limit.
+        max: u8,
+    },
+}
+
+/// Why a MAD changed nothing.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Ignored {
+    /// It is no CM message.
+    #[error(transparent)]
+    Malformed(#[from] softib_wire::cm::Error),
+    /// Its IDs, QP number and source address do not all belong to one connection.
+    #[error("it belongs to no connection")]
+    NoConnection,
+    /// It is a duplicate, was overtaken, or breaks the protocol.
+    #[error("its connection does not expect it")]
+    Unexpected,
+    /// The listener has too many requests waiting. The peer will try again.
+    #[error("the backlog of {0} is full")]
+    Backlog(ServiceId),
+}
