@@ -2,14 +2,14 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex, PoisonError};
 
 use softib_transport::{AddressVector, Event, Instant};
 
 use crate::engine::Engine;
 use crate::progress::Progress;
 use crate::verbs::{CompletionQueue, ProtectionDomain};
-use crate::{Config, Counters, Gid, Limits, LinkInfo, Mtu, Result};
+use crate::{Config, Counters, Gid, Limits, LinkInfo, Mtu, Result, cm};
 
 /// A RoCEv2 adapter with one port, at one IP address.
 ///
@@ -18,7 +18,9 @@ use crate::{Config, Counters, Gid, Limits, LinkInfo, Mtu, Result};
 pub struct Device(Arc<Inner>);
 
 struct Inner {
-    progress: Progress,
+    /// First, so that its names are free before the address is.
+    cm: Mutex<Option<cm::Manager>>,
+    progress: Arc<Progress>,
     config: Config,
     link: LinkInfo,
 }
@@ -33,7 +35,8 @@ impl Device {
     pub fn with_config(config: Config) -> Result<Self> {
         let engine = Engine::new(&config)?;
         let link = engine.link.info.clone();
-        Ok(Self(Arc::new(Inner { progress: Progress::start(engine)?, config, link })))
+        let progress = Arc::new(Progress::start(engine)?);
+        Ok(Self(Arc::new(Inner { cm: Mutex::default(), progress, config, link })))
     }
 
     /// Makes a protection domain.
@@ -107,6 +110,19 @@ impl Device {
 
     pub(crate) fn progress(&self) -> &Progress {
         &self.0.progress
+    }
+
+    /// Starts the connection manager if this is its first use.
+    pub(crate) fn with_connection_manager<T>(
+        &self,
+        act: impl FnOnce(&cm::Manager) -> T,
+    ) -> Result<T, cm::Error> {
+        // A forked child must not get as far as a lock that it may have inherited.
+        drop(self.progress().lock()?);
+        let mut slot = self.0.cm.lock().unwrap_or_else(PoisonError::into_inner);
+        let start = || cm::Manager::start(self.0.progress.clone(), self.addr(), self.config());
+        let manager = slot.take().map_or_else(start, Ok)?;
+        Ok(act(slot.insert(manager)))
     }
 
     /// Takes an object apart as it is dropped. Its owners have seen to it that nothing uses it,

@@ -30,6 +30,7 @@ pub(crate) struct Engine {
     pub(crate) link: Link,
     pub(crate) listeners: HashMap<CqId, Listeners>,
     pub(crate) event_handler: Option<Box<dyn FnMut(Event) + Send>>,
+    pub(crate) cm_handler: Option<Box<dyn FnMut() + Send>>,
     backlogged_steps: u32,
 }
 
@@ -56,6 +57,7 @@ impl Engine {
             link,
             listeners: HashMap::new(),
             event_handler: None,
+            cm_handler: None,
             backlogged_steps: 0,
         })
     }
@@ -104,6 +106,7 @@ impl Engine {
                     listeners.handler.iter_mut().for_each(|handler| handler());
                     listeners.waiters.notify_all();
                 }
+                Event::Cm => self.cm_handler.iter_mut().for_each(|handler| handler()),
                 event => self.event_handler.iter_mut().for_each(|handler| handler(event)),
             }
         }

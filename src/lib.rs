@@ -4,6 +4,7 @@
 //! RoCE NICs, and like a NIC it makes progress by itself. [`verbs`] has the objects that RDMA
 //! programs know.
 
+pub mod cm;
 mod config;
 mod device;
 mod engine;

@@ -63,6 +63,12 @@ impl<T: AsRawFd> Drop for Private<T> {
     }
 }
 
+/// Runs `act` while no thread forks, so that no child inherits the locks that it takes.
+pub(crate) fn postpone(act: impl FnOnce()) {
+    let _held = descriptors();
+    act();
+}
+
 fn descriptors() -> MutexGuard<'static, Vec<RawFd>> {
     DESCRIPTORS.lock().unwrap_or_else(PoisonError::into_inner)
 }

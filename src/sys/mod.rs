@@ -2,6 +2,7 @@
 
 #![allow(unsafe_code)]
 
+pub(crate) mod exit;
 pub(crate) mod fork;
 pub(crate) mod messages;
 pub(crate) mod raw_memory;

@@ -1,0 +1,190 @@
+//! A device's connection manager, and the thread that serves it.
+//!
+//! The locks are taken in this order: the table, the engine, whatever an event callback takes.
+
+use std::io;
+use std::net::IpAddr;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+use std::thread::JoinHandle;
+use std::time::{Duration, Instant};
+
+use softib_transport::cm::ConnectionManager;
+
+use super::Error;
+use super::poller::Poller;
+use super::rendezvous::{Name, Rendezvous};
+use super::table::Table;
+use crate::Config;
+use crate::progress::{Progress, spawn_without_signals};
+use crate::sys::exit::{self, Farewell};
+use crate::sys::fork::Process;
+
+/// How long an exit, or a predecessor that is still closing its descriptors, may hold us up.
+const MOMENT: Duration = Duration::from_millis(500);
+
+/// Made for a device's first ID, and dropped with the device.
+pub(crate) struct Manager {
+    shared: Arc<Shared>,
+    thread: Option<JoinHandle<()>>,
+}
+
+pub(super) struct Shared {
+    table: Mutex<Table>,
+    /// Notified when IDs may have new events.
+    events: Condvar,
+    signals: Arc<Signals>,
+    owner: Process,
+}
+
+/// What the thread can be told without a lock.
+struct Signals {
+    poller: Arc<Poller>,
+    stop: AtomicBool,
+    stopped: AtomicBool,
+}
+
+/// The device, as the table needs it.
+pub(super) struct Local {
+    progress: Arc<Progress>,
+    pub poller: Arc<Poller>,
+    pub address: IpAddr,
+    pub udp_port: u16,
+    /// The device was given no address, so it answers to those of the host.
+    pub shares_host: bool,
+    pub timeout_scale: u32,
+}
+
+impl Manager {
+    pub(crate) fn start(
+        progress: Arc<Progress>,
+        address: IpAddr,
+        config: &Config,
+    ) -> Result<Self, Error> {
+        let poller = Arc::new(Poller::new()?);
+        let mut rendezvous = Rendezvous::new(address, config.port, poller.clone());
+        hold_device_name(&mut rendezvous, address)?;
+        let bell = poller.clone();
+        progress.lock()?.cm_handler = Some(Box::new(move || bell.wake()));
+        let local = Local {
+            progress,
+            poller: poller.clone(),
+            address,
+            udp_port: config.port,
+            shares_host: config.addr.is_none(),
+            timeout_scale: config.timeout_scale.max(1),
+        };
+        let signals = Arc::new(Signals { poller, stop: false.into(), stopped: false.into() });
+        exit::register(&signals);
+        let table = Mutex::new(Table::new(local, rendezvous));
+        let shared =
+            Arc::new(Shared { table, events: Condvar::new(), signals, owner: Process::current() });
+        let served = shared.clone();
+        Ok(Self { shared, thread: Some(spawn_without_signals(move || served.serve())?) })
+    }
+
+    pub(super) fn shared(&self) -> &Arc<Shared> {
+        &self.shared
+    }
+}
+
+/// The address is ours, but a dying process frees its sockets in no particular order.
+fn hold_device_name(rendezvous: &mut Rendezvous, address: IpAddr) -> io::Result<()> {
+    let start = Instant::now();
+    loop {
+        match rendezvous.hold(Name::Device(address)) {
+            Err(error) if error.kind() == io::ErrorKind::AddrInUse && start.elapsed() < MOMENT => {
+                std::thread::sleep(Duration::from_millis(1));
+            }
+            outcome => return outcome.map(drop),
+        }
+    }
+}
+
+impl Drop for Manager {
+    fn drop(&mut self) {
+        let Some(thread) = self.thread.take() else { return };
+        if self.shared.owner != Process::current() {
+            // The thread exists only in the parent. Its reference keeps the table from being dropped.
+            return std::mem::forget(thread);
+        }
+        self.shared.signals.ask_to_stop();
+        let _ = thread.join();
+    }
+}
+
+impl Shared {
+    pub fn lock(&self) -> Result<MutexGuard<'_, Table>, Error> {
+        if self.owner != Process::current() {
+            return Err(crate::Error::Forked.into());
+        }
+        Ok(self.table())
+    }
+
+    pub fn wait_while(
+        &self,
+        timeout: Duration,
+        condition: impl FnMut(&mut Table) -> bool,
+    ) -> Result<MutexGuard<'_, Table>, Error> {
+        let result = self.events.wait_timeout_while(self.lock()?, timeout, condition);
+        Ok(result.unwrap_or_else(PoisonError::into_inner).0)
+    }
+
+    fn table(&self) -> MutexGuard<'_, Table> {
+        self.table.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn serve(&self) {
+        let mut deadline: Option<Instant> = None;
+        while !self.signals.stop.load(SeqCst) {
+            let timeout = deadline.map(|at| at.saturating_duration_since(Instant::now()));
+            let ready = self.signals.poller.wait(timeout);
+            let mut table = self.table();
+            ready.into_iter().for_each(|token| table.serve(token));
+            table.dispatch();
+            deadline = table.expire(Instant::now());
+            drop(table);
+            self.events.notify_all();
+        }
+        self.table().close_exchanges();
+        self.signals.stopped.store(true, SeqCst);
+    }
+}
+
+impl Signals {
+    fn ask_to_stop(&self) {
+        self.stop.store(true, SeqCst);
+        self.poller.wake();
+    }
+}
+
+/// The thread does the work, because the one that exits may have been interrupted holding a lock.
+impl Farewell for Signals {
+    fn say(&self) {
+        self.ask_to_stop();
+        let start = Instant::now();
+        while !self.stopped.load(SeqCst) && start.elapsed() < MOMENT {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
+
+impl Local {
+    /// Calls the transport's connection manager, and sends what that leads to.
+    pub fn cm<T>(
+        &self,
+        call: impl FnOnce(&mut ConnectionManager, softib_transport::Instant) -> T,
+    ) -> T {
+        let call = |engine: &mut crate::engine::Engine, now| call(engine.adapter.cm(), now);
+        let outcome = self.progress.drive(|engine, now| Ok::<_, crate::Error>(call(engine, now)));
+        outcome.expect("only the process that owns the device can lock the table")
+    }
+
+    /// Takes in the packets that are waiting, or enough of them if they keep coming.
+    pub fn catch_up(&self) {
+        const STEPS: usize = 256;
+        let _ = self.progress.drive(|engine, now| {
+            Ok::<_, crate::Error>((0..STEPS).take_while(|_| engine.step(now)).count())
+        });
+    }
+}

@@ -1,0 +1,90 @@
+//! The connection manager: connects queue pairs by IP address and port, as `rdma_cm` does.
+//!
+//! An [`Id`] is to a queue pair what a socket is to a TCP connection. It carries the handshake and
+//! says which attributes the queue pair needs; it never touches the queue pair itself.
+//!
+//! | Client | Server |
+//! | --- | --- |
+//! | | [`bind`](Id::bind), [`listen`](Id::listen) |
+//! | [`resolve`](Id::resolve), [`connect`](Id::connect) | [`Event::Request`] |
+//! | [`Event::Accepted`] | [`prepare`](Id::prepare), [`accept`](Id::accept) |
+//! | [`prepare`](Id::prepare), [`establish`](Id::establish) | [`Event::Established`] |
+//! | [`disconnect`](Id::disconnect) | [`Event::Disconnected`], [`disconnect`](Id::disconnect) |
+
+mod attributes;
+mod binding;
+mod error;
+mod host;
+mod id;
+mod manager;
+mod neighbours;
+mod poller;
+mod rendezvous;
+mod table;
+
+pub use softib_transport::cm::{Offer, Parameters, Target};
+pub use softib_wire::cm::{PortSpace, RejectReason, SidrStatus, Timeout};
+use softib_wire::{QKey, Qpn};
+
+pub use error::Error;
+pub use id::Id;
+pub(crate) use manager::Manager;
+
+/// The Q_Key of every UD queue pair and multicast group that `rdma_cm` sets up.
+pub const DATAGRAM_QKEY: QKey = QKey(0x0123_4567);
+
+/// The settings of an [`Id`]. A request inherits those of its listener.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Options {
+    /// DSCP and ECN of a connection that this end asks for, in both directions.
+    pub traffic_class: u8,
+    /// The ACK timeout of the local queue pair, and of the peer's if this end connects.
+    pub ack_timeout: Option<Timeout>,
+    /// Lets several IDs bind one port, as long as none listens on it.
+    pub reuse_address: bool,
+    /// Keeps the wildcard `::` from covering IPv4 too.
+    pub ipv6_only: bool,
+}
+
+/// News of an [`Id`]. Private data arrives padded with zeros, as its length is not sent.
+#[derive(Debug)]
+pub enum Event {
+    /// A peer wants to connect, or to look up a datagram service. Dropping the ID rejects it.
+    Request(Id, Offer),
+    /// The peer accepted, on these terms.
+    Accepted(Offer),
+    /// The peer has our acceptance.
+    Established,
+    /// The peer refused or withdrew.
+    Rejected {
+        /// Why.
+        reason: RejectReason,
+        /// The peer's bytes.
+        private_data: Vec<u8>,
+    },
+    /// The peer could not be reached.
+    Unreachable(Error),
+    /// The connection has ended. If the peer began that, it waits for [`Id::disconnect`].
+    Disconnected {
+        /// Whether the peer answered none of our attempts to disconnect.
+        timed_out: bool,
+    },
+    /// The connection's packets have left the network, so its queue pair may be used again.
+    TimeWaitOver,
+    /// A datagram service was found, at [`Id::route`].
+    Found {
+        /// The queue pair to send to.
+        qpn: Qpn,
+        /// The Q_Key to send with.
+        qkey: QKey,
+        /// The peer's bytes.
+        private_data: Vec<u8>,
+    },
+    /// The lookup of a datagram service was refused.
+    NotFound {
+        /// Why.
+        status: SidrStatus,
+        /// The peer's bytes.
+        private_data: Vec<u8>,
+    },
+}
