@@ -1,0 +1,5 @@
+//! Two ends of the transport talking to each other, in virtual time.
+
+mod pair;
+mod properties;
+mod transfers;
