@@ -20,8 +20,8 @@ struct Library {
 const LIBRARIES: [Library; 2] = [
     Library { name: "libibverbs.so.1", exports: &["libibverbs.txt", "librdmacm.txt"], init: None },
     Library {
-        name: "libsoftib-sysfs.so",
-        exports: &["libsoftib-sysfs.txt"],
+        name: "libsoftib-shim.so",
+        exports: &["unversioned.txt"],
         init: Some("softib_redirect_init"),
     },
 ];
@@ -84,9 +84,8 @@ fn link(library: &Library, archive: &Path, exports: &Path, output: &Path) {
     // Symbols before the first `[NODE]` go in a node without a name.
     let mut nodes = vec![(String::new(), String::new())];
     for file in library.exports {
-        watch(&exports.join(file));
-        let list = fs::read_to_string(exports.join(file)).unwrap();
-        for line in list.lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
+        for line in read_list(exports, file) {
+            let line = line.as_str();
             if let Some(node) = line.strip_prefix('[') {
                 nodes.push((node.trim_end_matches(']').into(), String::new()));
                 continue;
@@ -110,6 +109,18 @@ fn link(library: &Library, archive: &Path, exports: &Path, output: &Path) {
     cc.args(["-Wl,--no-undefined-version", "-Xlinker", "--version-script", "-Xlinker"]);
     cc.arg(script_path).arg(archive).args(["-lgcc_s", "-lpthread", "-lm", "-ldl", "-lc"]);
     run(&mut cc);
+}
+
+/// The lines of an export list that say something, with its `include`s expanded.
+fn read_list(folder: &Path, file: &str) -> Vec<String> {
+    watch(&folder.join(file));
+    let list = fs::read_to_string(folder.join(file)).unwrap();
+    let lines = list.lines().filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let expand = |line: &str| match line.strip_prefix("include ") {
+        Some(other) => read_list(folder, other),
+        None => vec![line.to_owned()],
+    };
+    lines.flat_map(expand).collect()
 }
 
 fn run(command: &mut Command) {

@@ -12,11 +12,11 @@ use rustix::fs::StatVfsMountFlags;
 use rustix::process::geteuid;
 
 const VERBS: &str = "libibverbs.so.1";
-const SYSFS: &str = "libsoftib-sysfs.so";
+const SHIM: &str = "libsoftib-shim.so";
 
 const LIBRARIES: [(&str, &[u8]); 2] = [
     (VERBS, include_bytes!(concat!(env!("OUT_DIR"), "/libibverbs.so.1"))),
-    (SYSFS, include_bytes!(concat!(env!("OUT_DIR"), "/libsoftib-sysfs.so"))),
+    (SHIM, include_bytes!(concat!(env!("OUT_DIR"), "/libsoftib-shim.so"))),
 ];
 
 /// All one file, which loads once, so verbs and the CM share their state.
@@ -29,7 +29,7 @@ pub fn names() -> impl Iterator<Item = &'static str> {
 
 /// Whether some build of softib unpacked its libraries in `folder`.
 pub fn is_folder(folder: &Path) -> bool {
-    folder.is_absolute() && folder.join(SYSFS).exists()
+    folder.is_absolute() && folder.join(SHIM).exists()
 }
 
 /// Makes sure that the libraries are in the first cache that can take them, and returns their folder.

@@ -100,7 +100,7 @@ fn env_quotes_what_it_inherits_and_can_be_repeated() {
         stdout(&mut shell).lines().collect::<Vec<_>>(),
         [
             &format!("{folder}:{odd}"),
-            &format!("{folder}/libibverbs.so.1:{folder}/libsoftib-sysfs.so"),
+            &format!("{folder}/libibverbs.so.1:{folder}/libsoftib-shim.so"),
             "verify_asan_link_order=0:detect_leaks=0",
             "5000",
         ]

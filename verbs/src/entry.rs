@@ -79,6 +79,25 @@ impl<T> Required<T> for Option<T> {
     }
 }
 
+/// The array that a pointer and a count describe. An empty one may be null.
+///
+/// # Safety
+///
+/// `start` is null, or has `count` elements that outlive `'a`.
+#[inline]
+pub(crate) unsafe fn array<'a, T>(
+    name: &'static str,
+    start: *const T,
+    count: u32,
+) -> Result<&'a [T]> {
+    match (count, start.is_null()) {
+        (0, _) => Ok(&[]),
+        (_, true) => Err(Error::Null(name)),
+        // SAFETY: by the caller's promise.
+        _ => Ok(unsafe { std::slice::from_raw_parts(start, count as usize) }),
+    }
+}
+
 /// A C function's way of reporting success and failure.
 pub(crate) trait CReturn {
     type Ok;

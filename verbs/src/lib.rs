@@ -4,15 +4,34 @@
 //! it into shared libraries with the symbols that `exports/` lists, and embeds them.
 
 #![allow(unsafe_code)]
-#![allow(dead_code)]
 
 pub mod abi;
+mod address;
+mod async_event;
+mod channel;
+mod context;
+mod cq;
+mod cq_ex;
+mod device;
+mod domain;
 mod entry;
 mod event_queue;
 mod kernel_forms;
+mod mappings;
+mod multicast;
 mod names;
 mod object;
+mod post;
 mod process;
+mod providers;
+mod qp;
+mod qp_attr;
+mod qp_ex;
+mod query;
 mod refusal;
+mod region;
+mod section;
+mod srq;
 mod sysfs;
 mod unsupported;
+mod window;

@@ -3,14 +3,28 @@
 use std::ffi::c_int;
 use std::io::{self, Write};
 
+use softib::verbs::Refusal;
+
 pub(crate) type Result<T, E = Error> = std::result::Result<T, E>;
 
 #[derive(Debug, thiserror::Error)]
 pub(crate) enum Error {
+    #[error(transparent)]
+    Device(#[from] softib::Error),
     #[error("`{0}` is null")]
     Null(&'static str),
     #[error("`{name}` cannot be {value}")]
     Invalid { name: &'static str, value: i128 },
+    #[error("`{name}` has the bits {bits:#x}, which it does not take")]
+    Flags { name: &'static str, bits: u32 },
+    #[error("the {0} belongs to another context")]
+    OtherContext(&'static str),
+    #[error("RoCE needs a GRH: set is_global and the peer's GID in the address attributes")]
+    NoGrh,
+    #[error("{len} bytes at {addr:#x} include memory that is {problem}")]
+    Fault { addr: usize, len: usize, problem: &'static str },
+    #[error("{len} bytes of inline data are more than the QP's max_inline_data of {limit}")]
+    InlineTooLong { len: u64, limit: u32 },
     #[error("the {0} was destroyed, or belongs to the process that this one was forked from")]
     Stale(&'static str),
     #[error("the {0} is still in use")]
@@ -34,14 +48,47 @@ impl Error {
         Self::Invalid { name, value: value.try_into().unwrap_or(i128::MAX) }
     }
 
+    pub(crate) fn check_flags(name: &'static str, flags: u32, known: u32) -> Result<()> {
+        match flags & !known {
+            0 => Ok(()),
+            bits => Err(Self::Flags { name, bits }),
+        }
+    }
+
+    /// Why the device does not open.
+    pub(crate) fn setup(error: softib::Error) -> Self {
+        Self::Setup { errno: device_errno(&error), advice: error.to_string() }
+    }
+
     /// A broken rule that C hears of as EINVAL.
     pub(crate) fn rule(rule: &'static str) -> Self {
         Self::Rule { errno: libc::EINVAL, rule }
     }
 
+    /// Whether the cause lies outside the program, where its own messages cannot point.
+    fn needs_telling(&self) -> bool {
+        use Refusal::{BeyondLoopback, OtherIpVersion};
+        matches!(
+            self,
+            Self::Setup { .. }
+                | Self::Panicked
+                | Self::Device(softib::Error::Refused(
+                    BeyondLoopback { .. } | OtherIpVersion { .. }
+                ))
+        )
+    }
+
     pub(crate) fn errno(&self) -> c_int {
         match self {
-            Self::Null(_) | Self::Invalid { .. } | Self::Stale(_) => libc::EINVAL,
+            Self::Device(error) => device_errno(error),
+            Self::Null(_)
+            | Self::Invalid { .. }
+            | Self::Flags { .. }
+            | Self::Stale(_)
+            | Self::OtherContext(_)
+            | Self::NoGrh
+            | Self::InlineTooLong { .. } => libc::EINVAL,
+            Self::Fault { .. } => libc::EFAULT,
             Self::Busy(_) => libc::EBUSY,
             Self::Unsupported(_) => libc::EOPNOTSUPP,
             Self::Rule { errno, .. } | Self::Setup { errno, .. } => *errno,
@@ -51,11 +98,30 @@ impl Error {
     }
 }
 
+fn device_errno(error: &softib::Error) -> c_int {
+    use softib::Error::{AddressTaken, ForeignAddress, Io, LinkTooNarrow, PortTaken, Refused};
+    match error {
+        Refused(Refusal::InUse(_) | Refusal::StillDraining) => libc::EBUSY,
+        Refused(
+            Refusal::TooMany { .. }
+            | Refusal::SendQueueFull(_)
+            | Refusal::SendQueueFullUnsignaled(_)
+            | Refusal::ReceiveQueueFull(_),
+        ) => libc::ENOMEM,
+        Refused(Refusal::BeyondLoopback { .. }) => libc::ENETUNREACH,
+        ForeignAddress(_) => libc::EADDRNOTAVAIL,
+        AddressTaken(_) | PortTaken(_) => libc::EADDRINUSE,
+        LinkTooNarrow { .. } => libc::ENETDOWN,
+        Io { cause, .. } => cause.raw_os_error().unwrap_or(libc::EIO),
+        _ => libc::EINVAL,
+    }
+}
+
 /// Reports that `verb` failed, and returns the errno value for it.
 #[cold]
 pub(crate) fn refuse(verb: &'static str, error: Error) -> c_int {
     tracing::debug!(verb, %error, "refused");
-    if matches!(error, Error::Setup { .. } | Error::Panicked) {
+    if error.needs_telling() {
         // One write, so that threads do not interleave; a closed stderr is not ours to mind.
         let _ = io::stderr().write_all(format!("softib: {verb}: {error}\n").as_bytes());
     }

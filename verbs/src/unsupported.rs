@@ -3,7 +3,6 @@
 //! They read no argument, so none is declared. The header answers for the inline verbs itself.
 
 use std::ffi::{c_int, c_void};
-use std::sync::atomic::AtomicBool;
 
 use crate::entry::{Errno, entry};
 use crate::refusal::Error;
@@ -61,19 +60,4 @@ unsupported! {
         softib_completion_counter_call -> Errno;
         ibv_create_comp_cntr -> Pointer;
     }
-    "vendor extensions" {
-        softib_provider_call -> Errno;
-        softib_provider_open -> Pointer;
-    }
 }
-
-entry! {
-    /// Vendor libraries call this as they load; their drivers are never asked for a device.
-    fn softib_register_driver() -> () {
-        Ok(())
-    }
-}
-
-/// A flag that vendor libraries read.
-#[unsafe(export_name = "verbs_allow_disassociate_destroy")]
-static ALLOW_DISASSOCIATE_DESTROY: AtomicBool = AtomicBool::new(false);

@@ -1,3 +1,103 @@
 //! The device's entries in /sys and /dev, without root.
+//!
+//! Paths there are redirected to a tree that is written beside this library when a program first
+//! looks. Processes share it, so the files that depend on a process's own address are empty in it,
+//! and are served from memory instead.
 
 mod redirect;
+mod tree;
+
+use std::ffi::{CStr, OsStr, c_char, c_int};
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+
+use self::redirect::{Location, is_ours};
+use self::tree::Tree;
+use crate::entry::{Errno, Required, entry};
+use crate::refusal::{Error, Result};
+
+entry! {
+    fn ibv_get_sysfs_path() -> *const c_char {
+        Ok(c"/sys".as_ptr())
+    }
+
+    /// Reads a file as a C string, without its last line break, and returns its length.
+    fn ibv_read_sysfs_file(dir: *const c_char, file: *const c_char, buffer: *mut u8, size: usize) -> c_int {
+        // SAFETY: both are C strings.
+        let (dir, file) = unsafe { (c_path("dir", dir)?, c_path("file", file)?) };
+        let path = [dir.as_os_str(), file.as_os_str()].join(OsStr::new("/"));
+        let text = match is_ours(path.as_bytes()) {
+            true => fs::read(&locate(Path::new(&path))?.path)?,
+            false => fs::read(path)?,
+        };
+        let text = [text.strip_suffix(b"\n").unwrap_or(&text), b"\0"].concat();
+        if buffer.is_null() || text.len() > size {
+            return Err(Error::invalid("size", size));
+        }
+        // SAFETY: the buffer has `size` bytes.
+        unsafe { buffer.copy_from(text.as_ptr(), text.len()) };
+        Ok(text.len() as c_int - 1)
+    }
+
+    /// Tells the shim where one of the device's paths leads.
+    fn softib_sysfs_locate(path: *const c_char, location: Option<&mut Location>) -> Errno {
+        // SAFETY: the path is a C string.
+        let Found { path, file } = locate(unsafe { c_path("path", path)? })?;
+        let (path, location) = (path.as_os_str().as_bytes(), location.required("location")?);
+        let too_long = io::Error::from_raw_os_error(libc::ENAMETOOLONG);
+        let room = location.path.get_mut(..=path.len()).ok_or(too_long)?;
+        room.copy_from_slice(&[path, b"\0"].concat());
+        location.fd = file.map_or(-1, IntoRawFd::into_raw_fd);
+        Ok(())
+    }
+}
+
+struct Found {
+    path: PathBuf,
+    /// Must stay open while `path` is used.
+    file: Option<File>,
+}
+
+fn locate(path: &Path) -> Result<Found> {
+    let tree = Tree::of_this_process()?;
+    let relative = path.strip_prefix("/").unwrap_or(path);
+    let Some(text) = tree.live_text(relative)? else {
+        // Joined as text, since a slash at the end has a meaning.
+        let mut root = tree.write_in(&library_folder()?)?.into_os_string();
+        root.push(path);
+        return Ok(Found { path: root.into(), file: None });
+    };
+    // SAFETY: the name is a C string.
+    let fd = unsafe { libc::memfd_create(c"softib-sysfs".as_ptr(), libc::MFD_CLOEXEC) };
+    if fd < 0 {
+        return Err(io::Error::last_os_error().into());
+    }
+    // SAFETY: the descriptor is new, so nothing else owns it.
+    let mut file = unsafe { File::from_raw_fd(fd) };
+    writeln!(file, "{text}")?;
+    Ok(Found { path: format!("/proc/self/fd/{}", file.as_raw_fd()).into(), file: Some(file) })
+}
+
+fn library_folder() -> Result<PathBuf> {
+    // SAFETY: `info` is plain data that dladdr fills in, with a name that is null or a C string.
+    let library = unsafe {
+        let mut info: libc::Dl_info = std::mem::zeroed();
+        libc::dladdr(library_folder as *const _, &mut info);
+        c_path("the library's path", info.dli_fname)?
+    };
+    Ok(library.with_file_name(""))
+}
+
+/// # Safety
+///
+/// `text` is null, or a C string that outlives `'a`.
+unsafe fn c_path<'a>(name: &'static str, text: *const c_char) -> Result<&'a Path> {
+    if text.is_null() {
+        return Err(Error::Null(name));
+    }
+    // SAFETY: by the caller's promise.
+    Ok(Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(text) }.to_bytes())))
+}

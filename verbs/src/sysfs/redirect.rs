@@ -1,7 +1,7 @@
 //! Stand-ins for the C library's functions that take a path. They send the device's paths to
 //! [`super::softib_sysfs_locate`] and pass every other call straight on.
 //!
-//! These go into a small library of their own, because only a symbol without a version can stand
+//! These go into a library of their own, libsoftib-shim, because only a symbol without a version can stand
 //! in for one of the C library's. They run in every program under `softib run`, inside signal
 //! handlers and allocators too, so for other paths they neither allocate nor lock.
 
@@ -12,7 +12,7 @@ use crate::entry::set_errno;
 
 /// Where a redirected path leads.
 #[repr(C)]
-pub(super) struct Location {
+pub struct Location {
     pub(super) path: [u8; libc::PATH_MAX as usize],
     /// A descriptor that `path` goes through, to be closed after use; or -1.
     pub(super) fd: c_int,

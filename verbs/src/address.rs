@@ -1,0 +1,142 @@
+//! Address vectors and address handles.
+
+use std::net::{IpAddr, Ipv4Addr};
+use std::sync::Arc;
+
+use softib::verbs::{AddressVector, Destination, QKey};
+use softib::{Gid, Qpn};
+
+use crate::abi::*;
+use crate::context::Context;
+use crate::device::PORT;
+use crate::domain::Pd;
+use crate::entry::{Errno, MinusOne, Out, Required, entry};
+use crate::object::{Kind, Object};
+use crate::query::check_port;
+use crate::refusal::{Error, Result};
+
+const FLOW_LABEL: u32 = 0xf_ffff;
+
+pub(crate) struct Ah {
+    address: AddressVector,
+    pd: Arc<Object<Pd>>,
+}
+
+impl Kind for Ah {
+    const NAME: &'static str = "address handle";
+    type C = ibv_ah;
+    type Handle = ibv_ah;
+
+    fn owner(&self) -> Option<usize> {
+        self.pd.owner()
+    }
+}
+
+/// The start of a UD receive, which need not be aligned.
+type Grh = [u8; 40];
+
+entry! {
+    fn ibv_create_ah(pd: *mut ibv_pd, attr: Option<&ibv_ah_attr>) -> *mut ibv_ah {
+        create(Object::find(pd)?, attr.required("attr")?)
+    }
+
+    fn ibv_create_ah_from_wc(
+        pd: *mut ibv_pd,
+        wc: Option<&ibv_wc>,
+        grh: Option<&Grh>,
+        port: u8,
+    ) -> *mut ibv_ah {
+        let pd = Object::<Pd>::find(pd)?;
+        let attr = reply_to(&pd.context, wc.required("wc")?, grh, port)?;
+        create(pd, &attr)
+    }
+
+    fn ibv_init_ah_from_wc(
+        context: *mut ibv_context,
+        port: u8,
+        wc: Option<&ibv_wc>,
+        grh: Option<&Grh>,
+        attr: Out<ibv_ah_attr>,
+    ) -> MinusOne {
+        let context = Object::<Context>::find(context)?;
+        attr.required("ah_attr")?.write(reply_to(&context, wc.required("wc")?, grh, port)?);
+        Ok(())
+    }
+
+    fn ibv_destroy_ah(ah: *mut ibv_ah) -> Errno {
+        Object::<Ah>::destroy(ah)
+    }
+}
+
+fn create(pd: Arc<Object<Pd>>, attr: &ibv_ah_attr) -> Result<*mut ibv_ah> {
+    let address = address_vector(attr)?;
+    pd.context.device().check_address(&address)?;
+    let (context, handle) = (pd.context.handle(), pd.context.next_handle());
+    Ok(Object::publish(ibv_ah { context, pd: pd.handle(), handle }, Ah { address, pd }).handle())
+}
+
+/// The way back to the sender of a datagram.
+fn reply_to(context: &Context, wc: &ibv_wc, grh: Option<&Grh>, port: u8) -> Result<ibv_ah_attr> {
+    check_port(port)?;
+    if wc.wc_flags & IBV_WC_GRH == 0 {
+        return Err(Error::rule("the completion is not of a datagram that has a GRH"));
+    }
+    let grh = grh.required("grh")?;
+    let word = |at: usize| u32::from_be_bytes([grh[at], grh[at + 1], grh[at + 2], grh[at + 3]]);
+    // Over IPv4 the first half is undefined, and the second is the IP header.
+    let address = match context.device().addr() {
+        IpAddr::V4(_) if grh[20] >> 4 == 4 => AddressVector {
+            traffic_class: grh[21],
+            hop_limit: grh[28],
+            ..AddressVector::new(IpAddr::V4(Ipv4Addr::from_bits(word(32))).into())
+        },
+        IpAddr::V6(_) if grh[0] >> 4 == 6 => AddressVector {
+            traffic_class: (word(0) >> 20) as u8,
+            flow_label: word(0) & FLOW_LABEL,
+            hop_limit: grh[7],
+            ..AddressVector::new(Gid(std::array::from_fn(|at| grh[8 + at])))
+        },
+        _ => return Err(Error::rule("`grh` is not the start of a received datagram")),
+    };
+    Ok(ah_attr(&AddressVector { service_level: wc.sl, ..address }))
+}
+
+/// The LID, its path bits and the static rate have no meaning here.
+pub(crate) fn address_vector(attr: &ibv_ah_attr) -> Result<AddressVector> {
+    if attr.is_global == 0 {
+        return Err(Error::NoGrh);
+    }
+    check_port(attr.port_num)?;
+    Ok(AddressVector {
+        dgid: Gid(attr.grh.dgid.raw),
+        sgid_index: attr.grh.sgid_index,
+        hop_limit: attr.grh.hop_limit,
+        traffic_class: attr.grh.traffic_class,
+        flow_label: attr.grh.flow_label & FLOW_LABEL,
+        service_level: attr.sl,
+    })
+}
+
+pub(crate) fn ah_attr(address: &AddressVector) -> ibv_ah_attr {
+    let AddressVector { dgid, sgid_index, hop_limit, traffic_class, flow_label, .. } = *address;
+    let dgid = ibv_gid { raw: dgid.0 };
+    ibv_ah_attr {
+        grh: ibv_global_route { dgid, flow_label, sgid_index, hop_limit, traffic_class },
+        sl: address.service_level,
+        is_global: 1,
+        port_num: PORT,
+        ..Default::default()
+    }
+}
+
+/// Where a datagram goes.
+///
+/// # Safety
+///
+/// `ah` is null or a live address handle.
+#[inline]
+pub(crate) unsafe fn destination(ah: *const ibv_ah, qpn: u32, qkey: u32) -> Result<Destination> {
+    // SAFETY: by the caller's promise.
+    let address = unsafe { Object::<Ah>::borrow(ah)? }.address;
+    Ok(Destination { address, qpn: Qpn::truncate(qpn), qkey: QKey(qkey) })
+}

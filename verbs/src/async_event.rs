@@ -1,0 +1,157 @@
+//! Asynchronous events, on their way from the device to the context of the object they are about.
+
+use std::collections::HashMap;
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex};
+
+use softib::Qpn;
+use softib::verbs::{CqId, Event, QpEvent, SrqId};
+
+use crate::abi::*;
+use crate::context::Context;
+use crate::cq::Cq;
+use crate::entry::{MinusOne, Required, entry};
+use crate::event_queue::{EventQueue, Unacknowledged, wait_for_event};
+use crate::object::Object;
+use crate::process::lock;
+use crate::qp::Qp;
+use crate::refusal::Error;
+use crate::srq::Srq;
+
+/// `ibv_get_async_event`. It is a cancellation point.
+///
+/// # Safety
+///
+/// `event` is null or can be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn ibv_get_async_event(
+    context: *mut ibv_context,
+    event: *mut ibv_async_event,
+) -> MinusOne {
+    let fd = move || match event.is_null() {
+        true => Err(Error::Null("event")),
+        false => Ok(Object::<Context>::find(context)?.events.fd()),
+    };
+    let deliver = move |pending: Pending| {
+        pending.unacknowledged.add();
+        let element = std::ptr::with_exposed_provenance_mut(pending.element);
+        // SAFETY: by the caller's promise; `fd` has refused null.
+        unsafe { event.write(ibv_async_event { element, event_type: pending.event_type }) }
+    };
+    let take = move || Ok(Object::<Context>::find(context)?.events.take(deliver));
+    wait_for_event("ibv_get_async_event", fd, take)
+}
+
+entry! {
+    fn ibv_ack_async_event(event: Option<&ibv_async_event>) -> () {
+        let ibv_async_event { element, event_type } = *event.required("event")?;
+        // SAFETY: destroying an object waits for this call, though it has left the table by then.
+        let source = unsafe {
+            match event_type {
+                IBV_EVENT_CQ_ERR => &Object::<Cq>::borrow(element.cast())?.events,
+                IBV_EVENT_SRQ_LIMIT_REACHED => &Object::<Srq>::borrow(element.cast())?.events,
+                IBV_EVENT_QP_FATAL..=IBV_EVENT_SQ_DRAINED | IBV_EVENT_QP_LAST_WQE_REACHED => {
+                    &Object::<Qp>::borrow(element.cast())?.events
+                }
+                _ => return Ok(()),
+            }
+        };
+        source.unacknowledged.acknowledge(1);
+        Ok(())
+    }
+}
+
+/// An event that the program has yet to read.
+pub(crate) struct Pending {
+    event_type: u32,
+    element: usize,
+    unacknowledged: Arc<Unacknowledged>,
+}
+
+/// An object as the device's events name it.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(crate) enum Subject {
+    Cq(CqId),
+    Srq(SrqId),
+    Qp(Qpn),
+}
+
+#[derive(Default)]
+pub(crate) struct Routes(Mutex<HashMap<Subject, Route>>);
+
+struct Route {
+    queue: Arc<EventQueue<Pending>>,
+    element: usize,
+    unacknowledged: Arc<Unacknowledged>,
+}
+
+impl Routes {
+    pub(crate) fn deliver(&self, event: Event) {
+        let Some((subject, event_type)) = translate(event) else { return };
+        if let Some(Route { queue, element, unacknowledged }) = lock(&self.0).get(&subject) {
+            let unacknowledged = unacknowledged.clone();
+            queue.push(Pending { event_type, element: *element, unacknowledged });
+        }
+    }
+}
+
+fn translate(event: Event) -> Option<(Subject, u32)> {
+    Some(match event {
+        Event::CqOverrun(cq) => (Subject::Cq(cq), IBV_EVENT_CQ_ERR),
+        Event::SrqLimit(srq) => (Subject::Srq(srq), IBV_EVENT_SRQ_LIMIT_REACHED),
+        Event::Qp(qpn, event) => {
+            let event_type = match event {
+                QpEvent::Fatal => IBV_EVENT_QP_FATAL,
+                QpEvent::InvalidRequest => IBV_EVENT_QP_REQ_ERR,
+                QpEvent::AccessViolation => IBV_EVENT_QP_ACCESS_ERR,
+                QpEvent::Established => IBV_EVENT_COMM_EST,
+                QpEvent::SendQueueDrained => IBV_EVENT_SQ_DRAINED,
+                QpEvent::LastWqeReached => IBV_EVENT_QP_LAST_WQE_REACHED,
+                _ => return None,
+            };
+            (Subject::Qp(qpn), event_type)
+        }
+        _ => return None,
+    })
+}
+
+/// An object's part in all this. It must be dropped before the device can reuse its [`Subject`].
+pub(crate) struct EventSource {
+    subject: Subject,
+    routes: Arc<Routes>,
+    queue: Arc<EventQueue<Pending>>,
+    unacknowledged: Arc<Unacknowledged>,
+}
+
+impl EventSource {
+    pub(crate) fn new(context: &Context, subject: Subject) -> Self {
+        let (routes, queue) = (context.shared.routes.clone(), context.events.clone());
+        Self { subject, routes, queue, unacknowledged: Arc::default() }
+    }
+
+    /// Starts to report events, as being about `element`.
+    pub(crate) fn start(&self, element: *mut c_void) {
+        let (queue, unacknowledged) = (self.queue.clone(), self.unacknowledged.clone());
+        let route = Route { queue, element: element.expose_provenance(), unacknowledged };
+        lock(&self.routes.0).insert(self.subject, route);
+    }
+
+    /// Takes back the events that were not read, and waits until the others are acknowledged.
+    pub(crate) fn finish(&self) {
+        self.stop();
+        self.unacknowledged.wait();
+    }
+
+    fn stop(&self) {
+        let route = lock(&self.routes.0).remove(&self.subject);
+        if let Some(route) = route {
+            self.queue.withdraw(|pending| pending.element == route.element);
+        }
+    }
+}
+
+impl Drop for EventSource {
+    fn drop(&mut self) {
+        self.stop();
+    }
+}

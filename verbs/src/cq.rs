@@ -1,0 +1,164 @@
+//! Completion queues.
+
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, OnceLock};
+
+use softib::verbs::{Completion, CompletionQueue, Notify, Trailer, WorkKind};
+
+use crate::abi::*;
+use crate::async_event::{EventSource, Subject};
+use crate::channel::{Channel, Subscription};
+use crate::context::{COMPLETION_VECTORS, Context};
+use crate::domain::Pd;
+use crate::entry::{Errno, entry};
+use crate::object::{Kind, Object};
+use crate::refusal::{Error, Result};
+use crate::section::Section;
+
+pub(crate) struct Cq {
+    pub(crate) events: EventSource,
+    pub(crate) subscription: OnceLock<Subscription>,
+    pub(crate) cq: CompletionQueue,
+    /// The completion that `ibv_wc_read_*` describe, from `ibv_start_poll` to `ibv_end_poll`.
+    pub(crate) current: Section<Option<Completion>>,
+    pub(crate) context: Arc<Object<Context>>,
+    _parent_domain: Option<Arc<Object<Pd>>>,
+}
+
+impl Kind for Cq {
+    const NAME: &'static str = "completion queue";
+    type C = ibv_cq_ex;
+    type Handle = ibv_cq;
+
+    fn owner(&self) -> Option<usize> {
+        Some(self.context.handle().addr())
+    }
+}
+
+entry! {
+    fn ibv_create_cq(
+        context: *mut ibv_context,
+        cqe: c_int,
+        cq_context: *mut c_void,
+        channel: *mut ibv_comp_channel,
+        comp_vector: c_int,
+    ) -> *mut ibv_cq {
+        let attr = ibv_cq_init_attr_ex {
+            cqe: cqe.try_into().map_err(|_| Error::invalid("cqe", cqe))?,
+            cq_context,
+            channel,
+            comp_vector: comp_vector as u32,
+            ..Default::default()
+        };
+        Ok(create(Object::find(context)?, &attr, None, ibv_cq_ex::default())?.handle())
+    }
+
+    fn ibv_resize_cq(cq: *mut ibv_cq, cqe: c_int) -> Errno {
+        let cq = Object::<Cq>::find(cq)?;
+        cq.cq.resize(cqe.try_into().map_err(|_| Error::invalid("cqe", cqe))?)?;
+        // SAFETY: the struct lives as long as its object.
+        unsafe { (*cq.c()).cqe = cqe };
+        Ok(())
+    }
+
+    fn ibv_destroy_cq(cq: *mut ibv_cq) -> Errno {
+        if let Some(cq) = Object::<Cq>::release(cq, Object::is_shared)? {
+            if let Some(subscription) = cq.subscription.get() {
+ subscription.finish();
+}
+            cq.events.finish();
+        }
+        Ok(())
+    }
+
+    fn ibv_req_notify_cq(cq: *mut ibv_cq, solicited_only: c_int) -> Errno {
+        // SAFETY: the program passes a live CQ.
+        let cq = unsafe { Object::<Cq>::borrow(cq)? };
+        Ok(cq.cq.arm(if solicited_only == 0 { Notify::All } else { Notify::Solicited })?)
+    }
+
+    fn ibv_poll_cq(cq: *mut ibv_cq, num_entries: c_int, wc: *mut ibv_wc) -> c_int {
+        // SAFETY: the program passes a live CQ.
+        let cq = unsafe { Object::<Cq>::borrow(cq)? };
+        let room = usize::try_from(num_entries).unwrap_or(0);
+        if wc.is_null() && room > 0 {
+            return Err(Error::Null("wc"));
+        }
+        let mut count = 0;
+        cq.cq.poll_many(room, |completion| {
+            // SAFETY: `wc` has `room` entries, and no more completions than that come.
+            unsafe { wc.add(count).write(work_completion(&completion)) };
+            count += 1;
+        })?;
+        Ok(count as c_int)
+    }
+}
+
+/// Makes a CQ from the classic fields of `attr`. `table` has the extended verbs, if it gets any.
+pub(crate) fn create(
+    context: Arc<Object<Context>>,
+    attr: &ibv_cq_init_attr_ex,
+    parent_domain: Option<Arc<Object<Pd>>>,
+    table: ibv_cq_ex,
+) -> Result<Arc<Object<Cq>>> {
+    if attr.comp_vector >= COMPLETION_VECTORS {
+        return Err(Error::invalid("comp_vector", attr.comp_vector as c_int));
+    }
+    let channel =
+        (!attr.channel.is_null()).then(|| Context::find::<Channel>(&context, attr.channel));
+    let channel = channel.transpose()?;
+    let cq = context.device().create_cq(attr.cqe)?;
+    let c = ibv_cq_ex {
+        context: context.handle(),
+        channel: attr.channel,
+        cq_context: attr.cq_context,
+        handle: context.next_handle(),
+        cqe: attr.cqe as c_int,
+        ..table
+    };
+    let state = Cq {
+        events: EventSource::new(&context, Subject::Cq(cq.id())),
+        subscription: OnceLock::new(),
+        cq,
+        current: Section::default(),
+        context,
+        _parent_domain: parent_domain,
+    };
+    let cq = Object::publish(c, state);
+    cq.events.start(cq.handle().cast());
+    if let Some(channel) = channel {
+        let subscription = cq.subscription.get_or_init(|| Subscription::new(channel, cq.handle()));
+        cq.cq.on_notify(subscription.notifier())?;
+    }
+    Ok(cq)
+}
+
+pub(crate) fn work_completion(completion: &Completion) -> ibv_wc {
+    let (trailer, imm_data) = match completion.trailer {
+        Trailer::None => (0, 0),
+        Trailer::Immediate(immediate) => (IBV_WC_WITH_IMM, immediate.0.to_be()),
+        Trailer::Invalidate(key) => (IBV_WC_WITH_INV, key.0),
+    };
+    ibv_wc {
+        wr_id: completion.id,
+        status: completion.status as u32,
+        opcode: match completion.kind {
+            WorkKind::Write => IBV_WC_RDMA_WRITE,
+            WorkKind::Read => IBV_WC_RDMA_READ,
+            WorkKind::CompareSwap => IBV_WC_COMP_SWAP,
+            WorkKind::FetchAdd => IBV_WC_FETCH_ADD,
+            WorkKind::AtomicWrite => IBV_WC_ATOMIC_WRITE,
+            WorkKind::Bind => IBV_WC_BIND_MW,
+            WorkKind::Invalidate => IBV_WC_LOCAL_INV,
+            WorkKind::Recv => IBV_WC_RECV,
+            WorkKind::RecvWrite => IBV_WC_RECV_RDMA_WITH_IMM,
+            _ => IBV_WC_SEND,
+        },
+        byte_len: completion.len,
+        imm_data,
+        qp_num: completion.qpn.get(),
+        src_qp: completion.src_qp.unwrap_or_default().get(),
+        wc_flags: trailer | completion.src_qp.map_or(0, |_| IBV_WC_GRH),
+        ..Default::default()
+    }
+}

@@ -1,0 +1,195 @@
+//! The one device: how it is listed, and the softib device that all of a process's contexts share.
+
+use std::ffi::{c_char, c_int};
+use std::net::IpAddr;
+use std::ops::Deref;
+use std::sync::{Arc, Mutex, Weak};
+
+use softib::Config;
+
+use crate::abi::*;
+use crate::async_event::Routes;
+use crate::entry::{Errno, Out, entry};
+use crate::process::{PerProcess, lock};
+use crate::refusal::{Error, Result};
+
+pub(crate) const NAME: &str = "softib0";
+pub(crate) const CHAR_DEVICE: &str = "uverbs0";
+pub(crate) const PORT: u8 = 1;
+
+entry! {
+    /// Opens nothing, so a program that only looks for devices pays nothing.
+    fn ibv_get_device_list(count: Out<c_int>) -> *mut *const ibv_device {
+        if let Some(count) = count {
+            count.write(1);
+        }
+        // Programs may reorder the list, so each gets its own.
+        Ok(Box::into_raw(Box::new([listed(), std::ptr::null()])).cast())
+    }
+
+    fn ibv_free_device_list(list: *mut *const ibv_device) -> () {
+        if !list.is_null() {
+            // SAFETY: the list is the box that `ibv_get_device_list` made.
+            drop(unsafe { Box::from_raw(list.cast::<[*const ibv_device; 2]>()) });
+        }
+        Ok(())
+    }
+
+    fn ibv_get_device_name(device: *const ibv_device) -> *const c_char {
+        check(device).map(|()| LISTED.device.name.as_ptr())
+    }
+
+    fn ibv_get_device_index(device: *const ibv_device) -> c_int {
+        check(device).map(|()| 0)
+    }
+
+    fn ibv_get_device_guid(device: *const ibv_device) -> u64 {
+        check(device)?;
+        Ok(guid(address()?).to_be())
+    }
+
+    /// No page is pinned, so `fork` needs no preparation.
+    fn ibv_fork_init() -> Errno {
+        Ok(())
+    }
+
+    fn ibv_is_fork_initialized() -> u32 {
+        Ok(IBV_FORK_UNNEEDED)
+    }
+
+    fn ibv_dontfork_range(_base: usize, _size: usize) -> Errno {
+        Ok(())
+    }
+
+    fn ibv_dofork_range(_base: usize, _size: usize) -> Errno {
+        Ok(())
+    }
+}
+
+/// The open device, which lasts as long as any context does.
+pub(crate) struct Shared {
+    pub(crate) device: softib::Device,
+    pub(crate) routes: Arc<Routes>,
+}
+
+#[derive(Default)]
+struct Claim {
+    open: Weak<Shared>,
+    /// The address that the device last had.
+    address: Option<IpAddr>,
+}
+
+static CLAIM: PerProcess<Mutex<Claim>> = PerProcess::new();
+
+/// A share in the open device. The last one closes it before anyone can try to open it again.
+pub(crate) struct Lease(Option<Arc<Shared>>);
+
+impl Deref for Lease {
+    type Target = Shared;
+
+    fn deref(&self) -> &Shared {
+        self.0.as_ref().expect("it is taken only when the lease is dropped")
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        let _claim = lock(CLAIM.get());
+        self.0 = None;
+    }
+}
+
+pub(crate) fn open() -> Result<Lease> {
+    let mut claim = lock(CLAIM.get());
+    if let Some(shared) = claim.open.upgrade() {
+        return Ok(Lease(Some(shared)));
+    }
+    let config = config()?;
+    // Programs read the GID, close the device and open it again, so it should keep its address.
+    let again = claim.address.filter(|_| config.addr.is_none()).and_then(|address| {
+        let mut config = config.clone();
+        config.addr = Some(address);
+        softib::Device::with_config(config).ok()
+    });
+    let device =
+        again.map_or_else(|| softib::Device::with_config(config), Ok).map_err(Error::setup)?;
+
+    let routes = Arc::new(Routes::default());
+    device.on_event({
+        let routes = routes.clone();
+        move |event| routes.deliver(event)
+    })?;
+    let shared = Arc::new(Shared { device, routes });
+    *claim = Claim { open: Arc::downgrade(&shared), address: Some(shared.device.addr()) };
+    Ok(Lease(Some(shared)))
+}
+
+pub(crate) fn config() -> Result<Config> {
+    Config::from_env().map_err(Error::setup)
+}
+
+/// The device's address. It opens the device for a moment only if one has yet to be chosen.
+pub(crate) fn address() -> Result<IpAddr> {
+    let last = lock(CLAIM.get()).address;
+    match last.or(config()?.addr) {
+        Some(address) => Ok(address),
+        None => Ok(open()?.device.addr()),
+    }
+}
+
+/// A locally administered EUI-64 that ends in the address.
+pub(crate) fn guid(address: IpAddr) -> u64 {
+    let host = match address {
+        IpAddr::V4(ip) => ip.to_bits(),
+        IpAddr::V6(ip) => {
+            [0, 32, 64, 96].iter().fold(0, |sum, at| sum ^ (ip.to_bits() >> at) as u32)
+        }
+    };
+    0x0247_9100 << 32 | u64::from(host)
+}
+
+pub(crate) fn listed() -> *const ibv_device {
+    &LISTED.device
+}
+
+pub(crate) fn check(device: *const ibv_device) -> Result<()> {
+    if device == listed() { Ok(()) } else { Err(Error::rule("the device is not from the list")) }
+}
+
+#[repr(C)]
+struct Listed {
+    device: ibv_device,
+    /// Vendor libraries look past the end of a device to see whether it is theirs.
+    padding: [usize; 16],
+}
+
+// SAFETY: it never changes, and its pointers are null.
+unsafe impl Sync for Listed {}
+
+static LISTED: Listed = Listed {
+    device: ibv_device {
+        _ops: [std::ptr::null_mut(); 2],
+        node_type: IBV_NODE_CA,
+        transport_type: IBV_TRANSPORT_IB,
+        name: c_text(&[NAME]),
+        dev_name: c_text(&[CHAR_DEVICE]),
+        dev_path: c_text(&["/sys/class/infiniband_verbs/", CHAR_DEVICE]),
+        ibdev_path: c_text(&["/sys/class/infiniband/", NAME]),
+    },
+    padding: [0; 16],
+};
+
+/// The `pieces`, one after the other, as a C string in an array that has room for them.
+pub(crate) const fn c_text<const N: usize>(mut pieces: &[&str]) -> [c_char; N] {
+    let (mut text, mut len) = ([0; N], 0);
+    while let [piece, rest @ ..] = pieces {
+        let mut bytes = piece.as_bytes();
+        while let [byte, rest @ ..] = bytes {
+            text[len] = *byte as c_char;
+            (bytes, len) = (rest, len + 1);
+        }
+        pieces = rest;
+    }
+    assert!(len < N);
+    text
+}

@@ -1,0 +1,130 @@
+//! Changing and reading a queue pair's state and attributes.
+
+use softib::verbs::{
+    AckTimeout, AttributeMask, QKey, QpChange, QpInfo, QpState, Retries, RnrTimer,
+};
+use softib::{Gid, Mtu, Psn, Qpn};
+
+use crate::abi::*;
+use crate::address::{address_vector, ah_attr};
+use crate::device::PORT;
+use crate::entry::{Errno, Out, Required, entry};
+use crate::object::Object;
+use crate::qp::{Qp, cap};
+use crate::refusal::{Error, Result};
+use crate::region::access;
+
+entry! {
+    fn ibv_modify_qp(qp: *mut ibv_qp, attr: Option<&ibv_qp_attr>, mask: u32) -> Errno {
+        let qp = Object::<Qp>::find(qp)?;
+        let change = change(attr.required("attr")?, mask)?;
+        qp.qp.modify(&change)?;
+        if let Some(state) = change.state {
+            // SAFETY: the struct lives as long as its object.
+            unsafe { (*qp.handle()).state = state as u32 };
+        }
+        Ok(())
+    }
+
+    /// The mask is only a hint, so everything is filled in.
+    fn ibv_query_qp(
+        qp: *mut ibv_qp,
+        attr: Out<ibv_qp_attr>,
+        mask: u32,
+        init: Out<ibv_qp_init_attr>,
+    ) -> Errno {
+        let qp = Object::<Qp>::find(qp)?;
+        let (attr, init) = (attr.required("attr")?, init.required("init_attr")?);
+        let info = qp.qp.query()?;
+        attr.write(qp_attr(&info));
+        // SAFETY: the struct lives as long as its object.
+        let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = unsafe { *qp.handle() };
+        let (cap, sq_sig_all) = (cap(&info.spec.capacity), info.spec.signal_all.into());
+        init.write(ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all });
+        if mask & IBV_QP_STATE != 0 {
+            // SAFETY: as above.
+            unsafe { (*qp.handle()).state = info.state as u32 };
+        }
+        Ok(())
+    }
+}
+
+/// Fields outside `mask` may be uninitialised, so they are not looked at.
+fn change(attr: &ibv_qp_attr, mask: u32) -> Result<QpChange> {
+    let has = |bit| mask & bit != 0;
+    if has(IBV_QP_ALT_PATH) || has(IBV_QP_PATH_MIG_STATE) && attr.path_mig_state != IBV_MIG_MIGRATED
+    {
+        return Err(Error::Unsupported("automatic path migration"));
+    }
+    if has(IBV_QP_RATE_LIMIT) {
+        return Err(Error::Unsupported("rate limits"));
+    }
+    let known = AttributeMask::all().bits() | IBV_QP_STATE | IBV_QP_PATH_MIG_STATE;
+    Error::check_flags("attr_mask", mask, known)?;
+
+    /// The field, if its bit is set, made into its type by a function that may refuse it.
+    macro_rules! checked {
+        ($bit:ident, $field:ident, $convert:expr) => {{
+            let value =
+                || $convert(attr.$field).ok_or(Error::invalid(stringify!($field), attr.$field));
+            has($bit).then(value).transpose()?
+        }};
+    }
+    // Like hardware, this keeps the low bits of PSNs and counts that are too wide.
+    Ok(QpChange {
+        state: checked!(IBV_QP_STATE, qp_state, state),
+        current_state: checked!(IBV_QP_CUR_STATE, cur_qp_state, state),
+        notify_drained: has(IBV_QP_EN_SQD_ASYNC_NOTIFY).then_some(attr.en_sqd_async_notify != 0),
+        pkey_index: has(IBV_QP_PKEY_INDEX).then_some(attr.pkey_index),
+        port: has(IBV_QP_PORT).then_some(attr.port_num),
+        access: has(IBV_QP_ACCESS_FLAGS).then(|| access(attr.qp_access_flags)),
+        qkey: has(IBV_QP_QKEY).then_some(QKey(attr.qkey)),
+        address: has(IBV_QP_AV).then(|| address_vector(&attr.ah_attr)).transpose()?,
+        path_mtu: checked!(IBV_QP_PATH_MTU, path_mtu, mtu),
+        dest_qp: checked!(IBV_QP_DEST_QPN, dest_qp_num, Qpn::new),
+        rq_psn: has(IBV_QP_RQ_PSN).then(|| Psn::truncate(attr.rq_psn)),
+        sq_psn: has(IBV_QP_SQ_PSN).then(|| Psn::truncate(attr.sq_psn)),
+        timeout: checked!(IBV_QP_TIMEOUT, timeout, AckTimeout::new),
+        retry_count: has(IBV_QP_RETRY_CNT).then(|| Retries::truncate(attr.retry_cnt)),
+        rnr_retry: has(IBV_QP_RNR_RETRY).then(|| Retries::truncate(attr.rnr_retry)),
+        min_rnr_timer: has(IBV_QP_MIN_RNR_TIMER).then(|| RnrTimer::truncate(attr.min_rnr_timer)),
+        max_rd_atomic: has(IBV_QP_MAX_QP_RD_ATOMIC).then_some(attr.max_rd_atomic),
+        max_dest_rd_atomic: has(IBV_QP_MAX_DEST_RD_ATOMIC).then_some(attr.max_dest_rd_atomic),
+    })
+}
+
+fn state(code: u32) -> Option<QpState> {
+    use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
+    [Reset, Init, Rtr, Rts, Sqd, Sqe, Error].into_iter().find(|&state| state as u32 == code)
+}
+
+fn mtu(code: u32) -> Option<Mtu> {
+    Mtu::from_code(code.try_into().ok()?)
+}
+
+fn qp_attr(info: &QpInfo) -> ibv_qp_attr {
+    let attributes = &info.attributes;
+    let has_peer = attributes.address.dgid != Gid::default();
+    ibv_qp_attr {
+        qp_state: info.state as u32,
+        cur_qp_state: info.state as u32,
+        path_mtu: attributes.path_mtu.code().into(),
+        path_mig_state: IBV_MIG_MIGRATED,
+        qkey: attributes.qkey.0,
+        rq_psn: attributes.rq_psn.get(),
+        sq_psn: attributes.sq_psn.get(),
+        dest_qp_num: attributes.dest_qp.get(),
+        qp_access_flags: attributes.access.bits().into(),
+        cap: cap(&info.spec.capacity),
+        ah_attr: if has_peer { ah_attr(&attributes.address) } else { ibv_ah_attr::default() },
+        sq_draining: info.draining.into(),
+        max_rd_atomic: attributes.max_rd_atomic,
+        max_dest_rd_atomic: attributes.max_dest_rd_atomic,
+        min_rnr_timer: attributes.min_rnr_timer.code(),
+        port_num: PORT,
+        timeout: attributes.timeout.exponent(),
+        retry_cnt: attributes.retry_count.get(),
+        rnr_retry: attributes.rnr_retry.get(),
+        ..Default::default()
+    }
+}

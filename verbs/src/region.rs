@@ -1,0 +1,263 @@
+//! Memory regions.
+
+use std::ffi::{c_int, c_void};
+use std::sync::{Arc, Mutex};
+
+use softib::verbs::{MemoryRegion, RawMemory};
+use softib::{Access, Key};
+
+use crate::abi::*;
+use crate::context::Context;
+use crate::domain::Pd;
+use crate::entry::{CReturn, Errno, array, entry};
+use crate::mappings::{self, Need};
+use crate::object::{Kind, Object};
+use crate::process::lock;
+use crate::refusal::{Error, Result};
+
+pub(crate) struct Mr {
+    pub(crate) key: Key,
+    current: Mutex<Registered>,
+    context: Arc<Object<Context>>,
+}
+
+/// What re-registration can change.
+struct Registered {
+    region: MemoryRegion<RawMemory>,
+    terms: Terms,
+    pd: Arc<Object<Pd>>,
+}
+
+impl Kind for Mr {
+    const NAME: &'static str = "memory region";
+    type C = ibv_mr;
+    type Handle = ibv_mr;
+
+    fn owner(&self) -> Option<usize> {
+        Some(self.context.handle().addr())
+    }
+}
+
+entry! {
+    fn ibv_reg_mr(pd: *mut ibv_pd, addr: *mut c_void, length: usize, access: u32) -> *mut ibv_mr {
+        register(pd, Terms::new(addr, length, addr.addr() as u64, access))
+    }
+
+    fn ibv_reg_mr_iova(
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        iova: u64,
+        access: u32,
+    ) -> *mut ibv_mr {
+        register(pd, Terms::new(addr, length, iova, access))
+    }
+
+    fn ibv_reg_mr_iova2(
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        iova: u64,
+        access: u32,
+    ) -> *mut ibv_mr {
+        register(pd, Terms::new(addr, length, iova, access))
+    }
+
+    /// The keys stay the same.
+    fn ibv_rereg_mr(
+        mr: *mut ibv_mr,
+        flags: u32,
+        pd: *mut ibv_pd,
+        addr: *mut c_void,
+        length: usize,
+        access: u32,
+    ) -> Rereg {
+        let mr = Object::<Mr>::find(mr)?;
+        Error::check_flags("flags", flags, IBV_REREG_MR_FLAGS_SUPPORTED)?;
+        let mut current = lock(&mr.current);
+        let (mut terms, mut new_pd) = (current.terms, current.pd.clone());
+        if flags & IBV_REREG_MR_CHANGE_TRANSLATION != 0 {
+            if addr.is_null() || length == 0 {
+                return Err(Error::rule("a new translation needs an address and a length"));
+            }
+            terms = Terms::new(addr, length, addr.addr() as u64, terms.flags);
+        }
+        if flags & IBV_REREG_MR_CHANGE_ACCESS != 0 {
+            terms.flags = access;
+        } else if access != 0 {
+            return Err(Error::rule("`access` needs IBV_REREG_MR_CHANGE_ACCESS"));
+        }
+        if flags & IBV_REREG_MR_CHANGE_PD != 0 {
+            new_pd = Context::find(&mr.context, pd)?;
+        }
+        let memory = terms.memory()?;
+        let (domain, len) = (&new_pd.domain.pd, terms.len as u64);
+        current.region.reregister(domain, memory, terms.iova(), len, terms.access())?;
+
+        current.unlist();
+        // SAFETY: the struct lives as long as its object.
+        unsafe {
+            let c = mr.c();
+            ((*c).pd, (*c).addr, (*c).length) = (new_pd.handle(), terms.pointer(), terms.len);
+        }
+        (current.terms, current.pd) = (terms, new_pd);
+        current.list();
+        Ok(())
+    }
+
+    fn ibv_dereg_mr(mr: *mut ibv_mr) -> Errno {
+        Object::<Mr>::release(mr, |mr| lock(&mr.current).region.in_use().unwrap_or(false)).map(drop)
+    }
+
+    /// Faults pages in at once, with or without `IBV_ADVISE_MR_FLAG_FLUSH`.
+    fn ibv_advise_mr(
+        pd: *mut ibv_pd,
+        advice: u32,
+        flags: u32,
+        sg_list: *const ibv_sge,
+        num_sge: u32,
+    ) -> Errno {
+        let pd = Object::<Pd>::find(pd)?;
+        Error::check_flags("flags", flags, IBV_ADVISE_MR_FLAG_FLUSH)?;
+        let need = match advice {
+            IBV_ADVISE_MR_ADVICE_PREFETCH => Some(Need::Read),
+            IBV_ADVISE_MR_ADVICE_PREFETCH_WRITE => Some(Need::Write),
+            // The device sees whatever the process has mapped already.
+            IBV_ADVISE_MR_ADVICE_PREFETCH_NO_FAULT => None,
+            _ => return Err(Error::Unsupported("this advice")),
+        };
+        // SAFETY: the list has that many entries.
+        for sge in unsafe { array("sg_list", sg_list, num_sge)? } {
+            let terms = lock(&pd.domain.on_demand).get(&Key(sge.lkey)).copied();
+            let rule = "an lkey is not that of an on-demand region in this protection domain";
+            terms.ok_or(Error::Rule { errno: libc::EFAULT, rule })?.prefetch(sge, need, flags)?;
+        }
+        Ok(())
+    }
+}
+
+fn register(pd: *mut ibv_pd, terms: Terms) -> Result<*mut ibv_mr> {
+    let pd = Object::<Pd>::find(pd)?;
+    let memory = terms.memory()?;
+    let region = pd.domain.pd.register(memory, terms.iova(), terms.len as u64, terms.access())?;
+    let (key, context) = (region.key(), pd.context.clone());
+    let c = ibv_mr {
+        context: context.handle(),
+        pd: pd.handle(),
+        addr: terms.pointer(),
+        length: terms.len,
+        handle: context.next_handle(),
+        lkey: key.0,
+        rkey: key.0,
+    };
+    let current = Registered { region, terms, pd };
+    current.list();
+    Ok(Object::publish(c, Mr { key, context, current: Mutex::new(current) }).handle())
+}
+
+impl Registered {
+    fn list(&self) {
+        if self.terms.has(IBV_ACCESS_ON_DEMAND) {
+            lock(&self.pd.domain.on_demand).insert(self.region.key(), self.terms);
+        }
+    }
+
+    fn unlist(&self) {
+        lock(&self.pd.domain.on_demand).remove(&self.region.key());
+    }
+}
+
+impl Drop for Registered {
+    fn drop(&mut self) {
+        self.unlist();
+    }
+}
+
+/// The arguments of a registration.
+#[derive(Clone, Copy)]
+pub(crate) struct Terms {
+    addr: usize,
+    len: usize,
+    iova: u64,
+    flags: u32,
+}
+
+impl Terms {
+    fn new(addr: *mut c_void, len: usize, iova: u64, flags: u32) -> Self {
+        Self { addr: addr.expose_provenance(), len, iova, flags }
+    }
+
+    fn memory(&self) -> Result<RawMemory> {
+        // A device may ignore the optional flags, such as relaxed ordering.
+        let known = u32::from(Access::all().bits())
+            | IBV_ACCESS_ZERO_BASED
+            | IBV_ACCESS_ON_DEMAND
+            | IBV_ACCESS_HUGETLB
+            | IBV_ACCESS_OPTIONAL_RANGE;
+        Error::check_flags("access", self.flags, known)?;
+        self.addr.checked_add(self.len).ok_or(Error::invalid("length", self.len))?;
+        if self.has(IBV_ACCESS_ON_DEMAND) {
+            // SAFETY: the memory is the program's, which has asked for the device to reach it.
+            return Ok(unsafe { RawMemory::on_demand(self.pointer().cast(), self.len) });
+        }
+        // A window can grant writes that its region's own flags do not, so the kernel counts it too.
+        let writes = !(self.access() - Access::REMOTE_READ).is_empty();
+        mappings::check(self.addr, self.len, if writes { Need::Write } else { Need::Read })?;
+        // SAFETY: as above. It is there now, and the program must keep it until it deregisters.
+        Ok(unsafe { RawMemory::new(self.pointer().cast(), self.len) })
+    }
+
+    fn prefetch(&self, sge: &ibv_sge, need: Option<Need>, flags: u32) -> Result<()> {
+        let len = sge.length as usize;
+        let offset = sge.addr.checked_sub(self.iova()).and_then(|at| usize::try_from(at).ok());
+        let offset = offset.filter(|&offset| offset <= self.len && len <= self.len - offset);
+        let rule = "a range is outside its region";
+        let addr = self.addr + offset.ok_or(Error::Rule { errno: libc::EFAULT, rule })?;
+        let Some(need) = need else { return Ok(()) };
+        if need == Need::Write && !self.has(IBV_ACCESS_LOCAL_WRITE) {
+            let rule = "prefetching for writes needs a region with IBV_ACCESS_LOCAL_WRITE";
+            return Err(Error::Rule { errno: libc::EPERM, rule });
+        }
+        match mappings::populate(addr..addr + len, need) {
+            Err(_) if flags & IBV_ADVISE_MR_FLAG_FLUSH != 0 => mappings::check(addr, len, need),
+            _ => Ok(()),
+        }
+    }
+
+    fn iova(&self) -> u64 {
+        if self.has(IBV_ACCESS_ZERO_BASED) { 0 } else { self.iova }
+    }
+
+    fn pointer(&self) -> *mut c_void {
+        std::ptr::with_exposed_provenance_mut(self.addr)
+    }
+
+    fn access(&self) -> Access {
+        access(self.flags)
+    }
+
+    fn has(&self, flag: u32) -> bool {
+        self.flags & flag != 0
+    }
+}
+
+/// The rights among `enum ibv_access_flags`.
+pub(crate) fn access(flags: u32) -> Access {
+    Access::from_bits_truncate(flags as u8)
+}
+
+/// What `ibv_rereg_mr` returns. A refusal changes nothing, so the old region is always still valid.
+#[repr(transparent)]
+pub struct Rereg(c_int);
+
+impl CReturn for Rereg {
+    type Ok = ();
+
+    fn success((): ()) -> Self {
+        Self(0)
+    }
+
+    fn failure(_: c_int) -> Self {
+        Self(IBV_REREG_MR_ERR_INPUT)
+    }
+}

@@ -1,0 +1,133 @@
+//! What the redirected folders hold. Paths here are relative to `/`.
+
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::net::{Ipv4Addr, Ipv6Addr};
+use std::os::unix::fs::{OpenOptionsExt, symlink};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::{fs, io};
+
+use softib::{Gid, host};
+
+use crate::device::{self, CHAR_DEVICE, NAME};
+use crate::query::{EMPTY_GIDS, PKEY, PORT_CAPABILITIES};
+use crate::refusal::Result;
+
+pub(super) struct Tree(Vec<(PathBuf, Node)>);
+
+#[derive(Hash)]
+enum Node {
+    Text(String),
+    Link(String),
+    Gid,
+    Guid,
+}
+
+impl Tree {
+    pub(super) fn of_this_process() -> Result<Self> {
+        let config = device::config()?;
+        let address = config.addr.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let interface = host::interfaces()?.into_iter().find(|interface| interface.has(address));
+        let netdev = interface.ok_or(softib::Error::ForeignAddress(address))?.name;
+        let text = |text: &str| Node::Text(text.to_owned());
+
+        let mut port = vec![
+            ("state".to_owned(), text("4: ACTIVE")),
+            ("phys_state".into(), text("5: LinkUp")),
+            ("link_layer".into(), text("Ethernet")),
+            ("rate".into(), text("40 Gb/sec (4X QDR)")),
+            ("cap_mask".into(), Node::Text(format!("{PORT_CAPABILITIES:#010x}"))),
+            ("lid".into(), text("0x0")),
+            ("lid_mask_count".into(), text("0")),
+            ("sm_lid".into(), text("0x0")),
+            ("sm_sl".into(), text("0")),
+            ("pkeys/0".into(), Node::Text(format!("{PKEY:#06x}"))),
+        ];
+        let filled = u32::from(config.limits.gid_table_len);
+        for index in 0..filled {
+            port.push((format!("gids/{index}"), Node::Gid));
+            port.push((format!("gid_attrs/types/{index}"), text("RoCE v2")));
+            port.push((format!("gid_attrs/ndevs/{index}"), text(&netdev)));
+        }
+        for index in filled..filled + EMPTY_GIDS {
+            port.push((format!("gids/{index}"), Node::Text(groups(&[0; 8]))));
+        }
+        let device = vec![
+            ("node_type".to_owned(), text("1: CA")),
+            ("node_desc".into(), text("softib")),
+            ("fw_ver".into(), text(env!("CARGO_PKG_VERSION"))),
+            ("node_guid".into(), Node::Guid),
+            ("sys_image_guid".into(), Node::Guid),
+            ("device/numa_node".into(), text("-1")),
+            (format!("device/net/{netdev}"), Node::Link(format!("/sys/class/net/{netdev}"))),
+        ];
+        let verbs = vec![
+            ("abi_version".to_owned(), text("6")),
+            (format!("{CHAR_DEVICE}/ibdev"), text(NAME)),
+        ];
+        // Middleware checks that these are character devices that it can open.
+        let null = |name: &str| (name.to_owned(), Node::Link("/dev/null".into()));
+
+        let folders = [
+            (format!("sys/class/infiniband/{NAME}/ports/1"), port),
+            (format!("sys/class/infiniband/{NAME}"), device),
+            ("sys/class/infiniband_verbs".into(), verbs),
+            ("dev/infiniband".into(), vec![null(CHAR_DEVICE), null("rdma_cm")]),
+        ];
+        let nodes = folders.into_iter().flat_map(|(folder, nodes)| {
+            nodes.into_iter().map(move |(name, node)| (Path::new(&folder).join(name), node))
+        });
+        Ok(Self(nodes.collect()))
+    }
+
+    /// The contents of `path`, if they depend on this process's address.
+    pub(super) fn live_text(&self, path: &Path) -> Result<Option<String>> {
+        Ok(match self.0.iter().find(|(at, _)| at == path) {
+            Some((_, Node::Gid)) => {
+                Some(groups(&Ipv6Addr::from(Gid::from(device::address()?).0).segments()))
+            }
+            Some((_, Node::Guid)) => {
+                let guid = device::guid(device::address()?);
+                Some(groups(&[48, 32, 16, 0].map(|shift| (guid >> shift) as u16)))
+            }
+            _ => None,
+        })
+    }
+
+    /// Returns the root of this tree in `folder`, having written it if it was not there.
+    pub(super) fn write_in(&self, folder: &Path) -> io::Result<PathBuf> {
+        let mut hash = DefaultHasher::new();
+        self.0.hash(&mut hash);
+        let root = folder.join(format!("root-{:016x}", hash.finish()));
+        if root.exists() {
+            return Ok(root);
+        }
+        // Others may be at it too, so it is written aside and appears whole.
+        static ATTEMPTS: AtomicU32 = AtomicU32::new(0);
+        let attempt = ATTEMPTS.fetch_add(1, Ordering::Relaxed);
+        let draft = root.with_extension(format!("{}-{attempt}", std::process::id()));
+        let written = self.write(&draft).and_then(|()| fs::rename(&draft, &root));
+        let _ = fs::remove_dir_all(&draft);
+        if root.exists() { Ok(root) } else { written.map(|()| root) }
+    }
+
+    fn write(&self, root: &Path) -> io::Result<()> {
+        use io::Write;
+        for (path, node) in &self.0 {
+            let path = root.join(path);
+            fs::create_dir_all(path.parent().unwrap_or(root))?;
+            let create =
+                || fs::File::options().write(true).create_new(true).mode(0o444).open(&path);
+            match node {
+                Node::Text(text) => writeln!(create()?, "{text}")?,
+                Node::Link(target) => symlink(target, &path)?,
+                Node::Gid | Node::Guid => drop(create()?),
+            }
+        }
+        Ok(())
+    }
+}
+
+fn groups(words: &[u16]) -> String {
+    words.iter().map(|word| format!("{word:04x}")).collect::<Vec<_>>().join(":")
+}
