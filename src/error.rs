@@ -20,6 +20,10 @@ pub enum Error {
     /// A work request completed with an error, which has ended its connection.
     #[error("the work request failed: {0}")]
     Failed(Status),
+    #[error("the connection is closed")]
+    Closed,
+    #[error("a connection must be made inside a tokio runtime")]
+    NoRuntime,
     #[error("{len} bytes at offset {offset} are outside the region of {size}")]
     OutsideRegion { offset: u64, len: u64, size: u64 },
     #[error("objects of two devices cannot be used together")]

@@ -2,10 +2,12 @@
 //!
 //! A [`Device`] is an IP address. It talks to other softib devices, to Linux's `rdma_rxe` and to
 //! RoCE NICs, and like a NIC it makes progress by itself. [`verbs`] has the objects that RDMA
-//! programs know.
+//! programs know, and `Connection` (feature `tokio`, on by default) awaits operations on them.
 
 pub mod cm;
 mod config;
+#[cfg(feature = "tokio")]
+mod connection;
 mod device;
 mod engine;
 mod error;
@@ -16,6 +18,8 @@ mod sys;
 pub mod verbs;
 
 pub use config::Config;
+#[cfg(feature = "tokio")]
+pub use connection::{Connection, Message, Queues};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use link::LinkInfo;

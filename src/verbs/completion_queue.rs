@@ -45,6 +45,12 @@ impl CompletionQueue {
         })
     }
 
+    /// Like [`poll`](Self::poll), for a program that sleeps between completions and so leaves
+    /// the device to its own thread.
+    pub fn try_take(&self) -> Result<Option<Completion>> {
+        Ok(self.device().progress().lock()?.adapter.poll_cq(self.id()))
+    }
+
     /// Sleeps until there is a completion, and takes it. `None` means that the time ran out.
     pub fn wait(&self, timeout: Duration) -> Result<Option<Completion>> {
         let progress = self.device().progress();
