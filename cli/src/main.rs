@@ -1,5 +1,6 @@
 //! The `softib` command.
 
+mod doctor;
 mod environment;
 mod libraries;
 mod options;
@@ -23,12 +24,15 @@ enum Command {
     Run(run::Args),
     /// Print what `run` sets, for a whole shell: eval "$(softib env)"
     Env(environment::Args),
+    /// Check what this host offers a device, and say what to do about each problem
+    Doctor(doctor::Args),
 }
 
 fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Env(args) => environment::main(args),
+        Command::Doctor(args) => doctor::main(args),
     };
     result.unwrap_or_else(|error| {
         eprintln!("softib: {error:#}");

@@ -2,6 +2,8 @@
 
 use std::net::IpAddr;
 
+use softib::Config;
+
 /// Each option has a `SOFTIB_*` variable, which holds unless the option is given.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Device options")]
@@ -30,6 +32,17 @@ pub struct DeviceOptions {
 }
 
 impl DeviceOptions {
+    /// The settings for a device in this process.
+    pub fn config(&self) -> softib::Result<Config> {
+        let mut config = Config::from_env()?;
+        config.addr = self.addr.map(|addr| addr.to_canonical()).or(config.addr);
+        config.port = self.port.unwrap_or(config.port);
+        config.timeout_scale = self.timeout_scale.unwrap_or(config.timeout_scale);
+        config.gso &= !self.no_gso;
+        config.window &= !self.no_window;
+        Ok(config)
+    }
+
     /// The variables that pass the given options on to another process.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
         [

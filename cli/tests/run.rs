@@ -139,3 +139,16 @@ fn an_unusable_cache_is_passed_over() {
         assert!(!Path::new(&folder).starts_with(&cache));
     }
 }
+
+#[test]
+fn the_device_is_in_sysfs_and_dev() {
+    let user = User::new();
+    let script = "port=/sys/class/infiniband/softib0/ports/1
+        ls /sys/class/infiniband; ls /sys/class/infiniband/softib0/device/net/
+        cat $port/state $port/gids/1 $port/gid_attrs/types/1 $port/gid_attrs/ndevs/1
+        test -c /dev/infiniband/uverbs0 && test ! -e /sys/class/infiniband/rxe0";
+    assert_eq!(
+        stdout(user.shell(script).env("SOFTIB_ADDR", "127.1.2.3")),
+        "softib0\nlo\n4: ACTIVE\n0000:0000:0000:0000:0000:ffff:7f01:0203\nRoCE v2\nlo"
+    );
+}
