@@ -15,6 +15,8 @@ pub struct Config {
     /// One of the host's addresses (`SOFTIB_ADDR`). Without one, the device claims a loopback
     /// address of its own, and reaches the other devices on this machine and nothing else.
     pub addr: Option<IpAddr>,
+    /// Without `addr`, the loopback address to try first, such as the one that it had before.
+    pub preferred_addr: Option<IpAddr>,
     /// The UDP port, here and at every peer (`SOFTIB_PORT`). RoCEv2's is 4791.
     pub port: u16,
     /// Send and receive packets in batches where the kernel can (`SOFTIB_GSO`). Turn it off if a
@@ -35,6 +37,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             addr: None,
+            preferred_addr: None,
             port: UDP_PORT,
             gso: true,
             window: true,

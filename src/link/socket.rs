@@ -22,8 +22,9 @@ pub(super) fn claim(config: &Config) -> Result<(Private<Socket>, Interface)> {
     let interface = interface.ok_or(Error::ForeignAddress(wanted))?;
     let socket = open(wanted, config.receive_buffer).cannot("open a UDP socket")?;
 
+    let mut preferred = config.preferred_addr.filter(|&addr| interface.has(addr));
     for _ in 0..config.addr.map_or(ATTEMPTS, |_| 1) {
-        let addr = match config.addr {
+        let addr = match config.addr.or(preferred.take()) {
             Some(addr) => addr,
             None => {
                 let [x, y, ..] = getrandom::u32().cannot("get random bytes")?.to_ne_bytes();

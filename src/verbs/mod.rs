@@ -40,7 +40,7 @@ pub use softib_transport::{
     AckTimeout, AddressVector, Atomic, AttributeMask, Binding, Buffer, Capacity, Completion, CqId,
     Data, Destination, Error as Refusal, Event, Fault, Instant, Memory, Notify, Object,
     QpAttributes, QpChange, QpEvent, QpInfo, QpState, QpType, RecvRequest, Retries, SendFlags,
-    SendOp, SendRequest, Sge, SrqAttributes, SrqId, WindowType, WorkKind,
+    SendOp, SendRequest, Sge, SrqAttributes, SrqId, WindowType, WorkKind, node_guid,
 };
 pub use softib_wire::{QKey, RnrTimer, Trailer};
 

@@ -4,7 +4,7 @@ use std::net::IpAddr;
 use std::ops::RangeInclusive;
 use std::time::Duration;
 
-use softib_wire::{Gid, Mtu, Qpn};
+use softib_wire::{Mtu, Qpn};
 
 /// The settings of an [`Adapter`](crate::Adapter).
 #[derive(Clone, Debug)]
@@ -43,14 +43,17 @@ impl Config {
             timeout_scale: 1,
         }
     }
+}
 
-    /// The node GUID, by which peers' connection managers tell adapters apart. It follows from
-    /// the address.
-    pub fn node_guid(&self) -> u64 {
-        const LOCALLY_ADMINISTERED: u64 = 0x02 << 56;
-        let gid = u128::from_be_bytes(Gid::from(self.address).0);
-        ((gid >> 64) as u64).rotate_left(24) ^ gid as u64 | LOCALLY_ADMINISTERED
-    }
+/// The node GUID of the adapter at `address`: a locally administered EUI-64 that ends in it.
+pub fn node_guid(address: IpAddr) -> u64 {
+    let host = match address {
+        IpAddr::V4(ip) => ip.to_bits(),
+        IpAddr::V6(ip) => {
+            [0, 32, 64, 96].iter().fold(0, |sum, at| sum ^ (ip.to_bits() >> at) as u32)
+        }
+    };
+    0x0247_9100 << 32 | u64::from(host)
 }
 
 /// How many objects an adapter holds, and how large. Memory is taken only as it is used.

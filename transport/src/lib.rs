@@ -31,7 +31,7 @@ mod work;
 
 pub use adapter::Adapter;
 pub use completion::{Completion, Status, WorkKind};
-pub use config::{Config, Limits};
+pub use config::{Config, Limits, node_guid};
 pub use counters::Counters;
 pub use cq::{CqId, Notify};
 pub use error::{Error, Object};

@@ -6,6 +6,7 @@ use std::ops::Deref;
 use std::sync::{Arc, Mutex, Weak};
 
 use softib::Config;
+pub(crate) use softib::verbs::node_guid as guid;
 
 use crate::abi::*;
 use crate::async_event::Routes;
@@ -104,15 +105,10 @@ pub(crate) fn open() -> Result<Lease> {
     if let Some(shared) = claim.open.upgrade() {
         return Ok(Lease(Some(shared)));
     }
-    let config = config()?;
+    let mut config = config()?;
     // Programs read the GID, close the device and open it again, so it should keep its address.
-    let again = claim.address.filter(|_| config.addr.is_none()).and_then(|address| {
-        let mut config = config.clone();
-        config.addr = Some(address);
-        softib::Device::with_config(config).ok()
-    });
-    let device =
-        again.map_or_else(|| softib::Device::with_config(config), Ok).map_err(Error::setup)?;
+    config.preferred_addr = claim.address;
+    let device = softib::Device::with_config(config).map_err(Error::setup)?;
 
     let routes = Arc::new(Routes::default());
     device.on_event({
@@ -135,17 +131,6 @@ pub(crate) fn address() -> Result<IpAddr> {
         Some(address) => Ok(address),
         None => Ok(open()?.device.addr()),
     }
-}
-
-/// A locally administered EUI-64 that ends in the address.
-pub(crate) fn guid(address: IpAddr) -> u64 {
-    let host = match address {
-        IpAddr::V4(ip) => ip.to_bits(),
-        IpAddr::V6(ip) => {
-            [0, 32, 64, 96].iter().fold(0, |sum, at| sum ^ (ip.to_bits() >> at) as u32)
-        }
-    };
-    0x0247_9100 << 32 | u64::from(host)
 }
 
 pub(crate) fn listed() -> *const ibv_device {

@@ -9,7 +9,7 @@ use softib_wire::{PKey, Psn, QKey, Qpn};
 use super::connection::{Connection, State, drep, padded, rej, sidr_rep};
 use super::timers::{MAX_RETRIES, RESPONSE_TIMEOUT};
 use super::{ConnectionManager, Error, MAX_BACKLOG, Offer, Parameters, Target};
-use crate::Instant;
+use crate::{Instant, node_guid};
 
 /// The largest retry count that a message can hold.
 const MAX_RETRY_COUNT: u8 = 7;
@@ -64,7 +64,7 @@ impl ConnectionManager {
             local_id: connection.id,
             vendor_id: 0,
             service: to.service,
-            guid: self.config.node_guid(),
+            guid: node_guid(self.config.address),
             qkey: QKey(0),
             qpn: offer.qpn,
             responder_resources: offer.responder_resources,
@@ -115,7 +115,7 @@ impl ConnectionManager {
                 flow_control: offer.flow_control,
                 rnr_retry_count: offer.rnr_retry_count.min(MAX_RETRY_COUNT),
                 srq: offer.srq,
-                guid: cm.config.node_guid(),
+                guid: node_guid(cm.config.address),
                 private_data,
             };
             cm.ask(now, connection, State::RepSent, Message::Rep(rep));
@@ -296,7 +296,7 @@ impl ConnectionManager {
 
     /// Takes back a REQ. We may not know the peer's ID, so Linux finds it by our GUID.
     fn withdraw(&mut self, connection: &mut Connection) {
-        let guid = self.config.node_guid().to_be_bytes();
+        let guid = node_guid(self.config.address).to_be_bytes();
         let mut rej =
             rej(connection.id, connection.remote_id, Subject::OTHER, RejectReason::TIMEOUT);
         rej.info[..guid.len()].copy_from_slice(&guid);
