@@ -28,6 +28,7 @@ mod qp;
 mod qp_attr;
 mod qp_ex;
 mod query;
+mod rdmacm;
 mod refusal;
 mod region;
 mod section;

@@ -93,7 +93,7 @@ fn change(attr: &ibv_qp_attr, mask: u32) -> Result<QpChange> {
     })
 }
 
-fn state(code: u32) -> Option<QpState> {
+pub(crate) fn state(code: u32) -> Option<QpState> {
     use QpState::{Error, Init, Reset, Rtr, Rts, Sqd, Sqe};
     [Reset, Init, Rtr, Rts, Sqd, Sqe, Error].into_iter().find(|&state| state as u32 == code)
 }

@@ -38,6 +38,8 @@ pub(crate) enum Error {
     #[error("{advice}")]
     Setup { errno: c_int, advice: String },
     #[error(transparent)]
+    Cm(softib::cm::Error),
+    #[error(transparent)]
     Os(#[from] io::Error),
     #[error("softib has a bug; please report the panic above")]
     Panicked,
@@ -81,6 +83,7 @@ impl Error {
     pub(crate) fn errno(&self) -> c_int {
         match self {
             Self::Device(error) => device_errno(error),
+            Self::Cm(error) => error.errno(),
             Self::Null(_)
             | Self::Invalid { .. }
             | Self::Flags { .. }

@@ -1,0 +1,190 @@
+//! `rdma_getaddrinfo`: the C library's `getaddrinfo`, in librdmacm's terms.
+//!
+//! Each part of a result is a `malloc` of its own, because programs splice and free parts.
+
+use std::ffi::{c_char, c_int};
+use std::ptr::null_mut;
+
+use libc::{IPPROTO_TCP, IPPROTO_UDP, SOCK_DGRAM, SOCK_STREAM, addrinfo, sockaddr, socklen_t};
+
+use super::abi::*;
+use crate::abi::{IBV_QPT_RC, IBV_QPT_UD};
+use crate::entry::{Out, Required, entry};
+use crate::refusal::{Error, Result};
+
+entry! {
+    /// A failure of the resolver is returned as its `EAI_*` code.
+    fn rdma_getaddrinfo(
+        node: *const c_char,
+        service: *const c_char,
+        hints: Option<&rdma_addrinfo>,
+        res: Out<*mut rdma_addrinfo>,
+    ) -> c_int {
+        let res = res.required("res")?;
+        let named = !node.is_null() || !service.is_null();
+        if !named && hints.is_none() {
+            return Err(Error::rule("one of `node`, `service` and `hints` must be given"));
+        }
+        let hints = hints.copied().unwrap_or_default();
+        if hints.ai_family == libc::AF_IB {
+            return Err(Error::Unsupported("AF_IB addresses"));
+        }
+        let mut info = Info::new(&hints)?;
+        // SAFETY: the caller passes C strings, and hints whose addresses have the stated lengths.
+        unsafe {
+            let code = match named {
+                true => info.resolve(node, service)?,
+                false => info.set_destination(hints.ai_dst_addr, hints.ai_dst_len).map(|()| 0)?,
+            };
+            if code != 0 {
+                return Ok(code);
+            }
+            if info.get().ai_src_len == 0 {
+                info.set_source(hints.ai_src_addr, hints.ai_src_len)?;
+            }
+        }
+        res.write(std::mem::replace(&mut info.0, null_mut()));
+        Ok(0)
+    }
+
+    fn rdma_freeaddrinfo(res: *mut rdma_addrinfo) -> () {
+        drop(Info(res));
+        Ok(())
+    }
+}
+
+/// Owns a list of results.
+struct Info(*mut rdma_addrinfo);
+
+impl Info {
+    fn new(hints: &rdma_addrinfo) -> Result<Self> {
+        let rdma_addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, .. } = *hints;
+        let info =
+            rdma_addrinfo { ai_flags, ai_family, ai_qp_type, ai_port_space, ..Default::default() };
+        // SAFETY: `info` is that long.
+        unsafe { duplicate(&info, size_of_val(&info)).map(Self) }
+    }
+
+    fn get(&mut self) -> &mut rdma_addrinfo {
+        // SAFETY: `new` made it, and nobody else has it yet.
+        unsafe { &mut *self.0 }
+    }
+
+    /// Fills in the resolver's first answer, and returns the resolver's code.
+    ///
+    /// # Safety
+    ///
+    /// `node` and `service` are null or C strings.
+    unsafe fn resolve(&mut self, node: *const c_char, service: *const c_char) -> Result<c_int> {
+        let info = self.get();
+        let passive = info.ai_flags & RAI_PASSIVE != 0;
+        let numeric = info.ai_flags & RAI_NUMERICHOST != 0;
+        let datagrams = match info.ai_qp_type {
+            0 => matches!(info.ai_port_space, RDMA_PS_UDP | RDMA_PS_IPOIB),
+            qp_type => qp_type == IBV_QPT_UD,
+        };
+        let (socket_type, protocol, qp_type, space) = match datagrams {
+            true => (SOCK_DGRAM, IPPROTO_UDP, IBV_QPT_UD, RDMA_PS_UDP),
+            false => (SOCK_STREAM, IPPROTO_TCP, IBV_QPT_RC, RDMA_PS_TCP),
+        };
+        info.ai_flags &= RAI_PASSIVE;
+        if info.ai_qp_type == 0 {
+            info.ai_qp_type = qp_type;
+        }
+        if info.ai_port_space == 0 {
+            info.ai_port_space = space;
+        }
+        let hints = addrinfo {
+            ai_flags: if passive { libc::AI_PASSIVE } else { 0 }
+                | if numeric { libc::AI_NUMERICHOST } else { 0 },
+            ai_family: info.ai_family,
+            ai_socktype: socket_type,
+            ai_protocol: protocol,
+            ai_addrlen: 0,
+            ai_addr: null_mut(),
+            ai_canonname: null_mut(),
+            ai_next: null_mut(),
+        };
+        let mut found = null_mut();
+        // SAFETY: on success `found` is a list of at least one entry, which is ours to free.
+        unsafe {
+            let code = libc::getaddrinfo(node, service, &hints, &mut found);
+            if code != 0 {
+                return Ok(code);
+            }
+            let addrinfo { ai_family, ai_addr, ai_addrlen, .. } = *found;
+            info.ai_family = ai_family;
+            let set = if passive { Self::set_source } else { Self::set_destination };
+            let result = set(self, ai_addr, ai_addrlen);
+            libc::freeaddrinfo(found);
+            result.map(|()| 0)
+        }
+    }
+
+    /// # Safety
+    ///
+    /// `address` is null or `len` bytes long.
+    unsafe fn set_source(&mut self, address: *const sockaddr, len: socklen_t) -> Result<()> {
+        let info = self.get();
+        // SAFETY: by the caller's promise.
+        (info.ai_src_addr, info.ai_src_len) = unsafe { duplicate_address(address, len) }?;
+        Ok(())
+    }
+
+    /// # Safety
+    ///
+    /// `address` is null or `len` bytes long.
+    unsafe fn set_destination(&mut self, address: *const sockaddr, len: socklen_t) -> Result<()> {
+        let info = self.get();
+        // SAFETY: by the caller's promise.
+        (info.ai_dst_addr, info.ai_dst_len) = unsafe { duplicate_address(address, len) }?;
+        Ok(())
+    }
+}
+
+impl Drop for Info {
+    fn drop(&mut self) {
+        while !self.0.is_null() {
+            // SAFETY: every entry, and each of its parts that is not null, came from malloc.
+            unsafe {
+                let info = *self.0;
+                libc::free(info.ai_src_addr.cast());
+                libc::free(info.ai_dst_addr.cast());
+                libc::free(info.ai_src_canonname.cast());
+                libc::free(info.ai_dst_canonname.cast());
+                libc::free(info.ai_route);
+                libc::free(info.ai_connect);
+                libc::free(self.0.cast());
+                self.0 = info.ai_next;
+            }
+        }
+    }
+}
+
+/// # Safety
+///
+/// `address` is null or `len` bytes long.
+unsafe fn duplicate_address(
+    address: *const sockaddr,
+    len: socklen_t,
+) -> Result<(*mut sockaddr, socklen_t)> {
+    if address.is_null() || len == 0 {
+        return Ok((null_mut(), 0));
+    }
+    // SAFETY: by the caller's promise.
+    Ok((unsafe { duplicate(address, len as usize) }?, len))
+}
+
+/// # Safety
+///
+/// `original` is `len` bytes long.
+unsafe fn duplicate<T>(original: *const T, len: usize) -> Result<*mut T> {
+    // SAFETY: the copy is new and has room for `len` bytes.
+    unsafe {
+        let copy = libc::malloc(len);
+        if copy.is_null() {
+            return Err(std::io::Error::from_raw_os_error(libc::ENOMEM).into());
+        }
+        Ok(libc::memcpy(copy, original.cast(), len).cast())
+    }
+}

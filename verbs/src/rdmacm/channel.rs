@@ -1,0 +1,225 @@
+//! Event channels: waiting for events, acknowledging them, and moving an ID between channels.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::null_mut;
+use std::sync::Arc;
+
+use super::abi::*;
+use super::event::{self, Delivered, News};
+use super::field;
+use super::id::Id;
+use crate::entry::{CReturn, MinusOne, entry, guard, set_errno};
+use crate::event_queue::{EventQueue, wait_for_event};
+use crate::object::{Kind, Object};
+use crate::process::lock;
+use crate::refusal::{Error, Result};
+
+pub(super) type Channel = Object<Queue>;
+
+pub(super) struct Queue(EventQueue<Pending>);
+
+impl Kind for Queue {
+    const NAME: &'static str = "event channel";
+    type C = rdma_event_channel;
+    type Handle = rdma_event_channel;
+}
+
+struct Pending {
+    /// The address of the ID's handle. A reference would keep a destroyed ID alive.
+    id: usize,
+    news: News,
+}
+
+/// The channel that an ID reports to.
+pub(super) struct Membership {
+    channel: Arc<Channel>,
+    /// The channel is the ID's own, and each call waits there for its outcome.
+    synchronous: bool,
+}
+
+entry! {
+    fn rdma_create_event_channel() -> *mut rdma_event_channel {
+        Ok(create()?.handle())
+    }
+
+    fn rdma_destroy_event_channel(channel: *mut rdma_event_channel) -> () {
+        Channel::release(channel, |_| false).map(drop)
+    }
+
+    fn rdma_ack_cm_event(event: *mut rdma_cm_event) -> MinusOne {
+        Delivered::acknowledge(event)
+    }
+
+    fn rdma_migrate_id(id: *mut rdma_cm_id, channel: *mut rdma_event_channel) -> MinusOne {
+        let id = Id::find(id)?;
+        if id.is_synchronous() && channel.is_null() {
+            return Err(Error::rule("the ID is synchronous already"));
+        }
+        let next = Membership::new(channel)?;
+        let mut membership = lock(&id.membership);
+        let left = std::mem::replace(&mut *membership, next);
+        // The manager keeps its events, and announces them anew to the next channel.
+        for Pending { id, news } in id.leave(&left) {
+            if !matches!(news, News::Manager) {
+                membership.channel.0.push(Pending { id, news });
+            }
+        }
+        id.join(&membership);
+        drop(membership);
+        id.wait_for_acknowledgements();
+        Ok(())
+    }
+}
+
+/// `rdma_get_cm_event`.
+///
+/// # Safety
+///
+/// `event` is null or can be written.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rdma_get_cm_event(
+    channel: *mut rdma_event_channel,
+    event: *mut *mut rdma_cm_event,
+) -> MinusOne {
+    const VERB: &str = "rdma_get_cm_event";
+    let fd = || match event.is_null() {
+        true => Err(Error::Null("event")),
+        false => Ok(Channel::find(channel)?.0.fd()),
+    };
+    // SAFETY: `fd` has found that it is not null.
+    let take = || Ok(take(&*Channel::find(channel)?)?.map(|next| unsafe { event.write(next) }));
+    let outcome = wait_for_event(VERB, fd, take);
+    if outcome != MinusOne::success(()) && !channel.is_null() {
+        let errno = last_errno();
+        if guard(VERB, || Ok(Channel::find(channel).is_err())) == Ok(true) {
+            wait_for_exit();
+        }
+        set_errno(errno);
+    }
+    outcome
+}
+
+/// Programs such as `rping` destroy a channel on their way out while a thread still loops on it,
+/// and that thread takes an error for fatal. Had it come a moment earlier it would have blocked.
+fn wait_for_exit() {
+    unsafe extern "C-unwind" {
+        safe fn sleep(seconds: u32) -> u32;
+    }
+    sleep(1);
+}
+
+fn create() -> Result<Arc<Channel>> {
+    let queue = EventQueue::new()?;
+    Ok(Channel::publish(rdma_event_channel { fd: queue.fd() }, Queue(queue)))
+}
+
+/// Makes the next event of `channel`, unless it has become moot.
+fn take(channel: &Channel) -> Result<Option<*mut rdma_cm_event>> {
+    let next = channel.0.take(|Pending { id, news }| {
+        let id = Id::find(std::ptr::without_provenance(id)).ok()?;
+        Some((Delivered::begin(&id), id, news))
+    });
+    next.flatten().map_or(Ok(None), |(delivered, id, news)| event::make(id, news, delivered))
+}
+
+fn last_errno() -> c_int {
+    io::Error::last_os_error().raw_os_error().unwrap_or(libc::EIO)
+}
+
+impl Membership {
+    /// A null channel asks for synchronous operation.
+    pub(super) fn new(channel: *mut rdma_event_channel) -> Result<Self> {
+        let synchronous = channel.is_null();
+        let channel = if synchronous { create() } else { Channel::find(channel) }?;
+        Ok(Self { channel, synchronous })
+    }
+
+    /// What a listener's requests start with.
+    pub(super) fn inherit(&self) -> Result<Self> {
+        match self.synchronous {
+            true => Self::new(null_mut()),
+            false => Ok(Self { channel: self.channel.clone(), synchronous: false }),
+        }
+    }
+}
+
+impl Drop for Membership {
+    fn drop(&mut self) {
+        if self.synchronous {
+            // It fails only if the program has destroyed the channel itself.
+            let _ = Channel::release(self.channel.handle(), |_| false);
+        }
+    }
+}
+
+impl Id {
+    /// Starts reporting to a channel.
+    pub(super) fn join(&self, membership: &Membership) {
+        field!(self.channel = membership.channel.handle());
+        let (channel, id) = (membership.channel.clone(), self.handle().addr());
+        self.cm.on_event(move || channel.0.push(Pending { id, news: News::Manager }));
+    }
+
+    /// Stops reporting to a channel, and takes back what it has not delivered.
+    fn leave(&self, membership: &Membership) -> impl Iterator<Item = Pending> + use<> {
+        self.cm.on_event(|| {});
+        membership.channel.0.withdraw(|pending| pending.id == self.handle().addr()).into_iter()
+    }
+
+    /// Drops the undelivered events, and waits until the delivered ones are acknowledged.
+    pub(super) fn fall_silent(&self) {
+        drop(self.leave(&lock(&self.membership)));
+        self.wait_for_acknowledgements();
+    }
+
+    fn wait_for_acknowledgements(&self) {
+        self.acknowledge_last_event();
+        self.unacknowledged.wait();
+    }
+
+    pub(super) fn is_synchronous(&self) -> bool {
+        lock(&self.membership).synchronous
+    }
+
+    /// Queues an event of this library's own making, and completes the call that caused it.
+    pub(super) fn announce(&self, news: News) -> Result<()> {
+        lock(&self.membership).channel.0.push(Pending { id: self.handle().addr(), news });
+        self.complete()
+    }
+
+    /// On a synchronous ID, waits for the outcome of a call and leaves it in `event`.
+    pub(super) fn complete(&self) -> Result<()> {
+        if !self.is_synchronous() {
+            return Ok(());
+        }
+        let event = self.wait_for_event()?;
+        field!(self.event = event);
+        // SAFETY: the event lives until it is acknowledged.
+        match unsafe { ((*event).event, (*event).status) } {
+            (_, 0) => Ok(()),
+            (RDMA_CM_EVENT_REJECTED, _) | (_, 1..) => {
+                Err(io::Error::from_raw_os_error(libc::ECONNREFUSED).into())
+            }
+            (_, status) => Err(io::Error::from_raw_os_error(-status).into()),
+        }
+    }
+
+    /// The next event of a synchronous ID.
+    pub(super) fn wait_for_event(&self) -> Result<*mut rdma_cm_event> {
+        self.acknowledge_last_event();
+        let (channel, mut event) = (field!(self.channel), null_mut());
+        // SAFETY: `event` can be written.
+        match unsafe { rdma_get_cm_event(channel, &mut event) } {
+            MinusOne(0) => Ok(event),
+            _ => Err(io::Error::last_os_error().into()),
+        }
+    }
+
+    pub(super) fn acknowledge_last_event(&self) {
+        let event = field!(self.event);
+        field!(self.event = null_mut());
+        // There may be none, or the program may have acknowledged it.
+        let _ = Delivered::acknowledge(event);
+    }
+}

@@ -1,0 +1,70 @@
+//! The context and protection domain that all of a process's IDs share.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::null_mut;
+use std::sync::Mutex;
+
+use crate::abi::{ibv_context, ibv_pd};
+use crate::context::Context;
+use crate::domain::ibv_alloc_pd;
+use crate::entry::{Out, entry};
+use crate::process::{PerProcess, lock};
+use crate::refusal::Result;
+
+/// The device as librdmacm has it open: from the first ID until the process ends.
+#[derive(Clone)]
+pub(super) struct Opened {
+    pub device: softib::Device,
+    pub context: *mut ibv_context,
+    pub pd: *mut ibv_pd,
+}
+
+// SAFETY: its pointers are handles, which any thread may pass to the library.
+unsafe impl Send for Opened {}
+// SAFETY: as above.
+unsafe impl Sync for Opened {}
+
+static OPENED: PerProcess<Mutex<Option<Opened>>> = PerProcess::new();
+
+entry! {
+    fn rdma_get_devices(count: Out<c_int>) -> *mut *mut ibv_context {
+        let opened = Opened::get();
+        if let Some(count) = count {
+            count.write(opened.is_ok().into());
+        }
+        Ok(Box::into_raw(Box::new([opened?.context, null_mut()])).cast())
+    }
+
+    fn rdma_free_devices(list: *mut *mut ibv_context) -> () {
+        if !list.is_null() {
+            // SAFETY: the list is the box that `rdma_get_devices` made.
+            drop(unsafe { Box::from_raw(list.cast::<[*mut ibv_context; 2]>()) });
+        }
+        Ok(())
+    }
+}
+
+impl Opened {
+    pub(super) fn get() -> Result<Self> {
+        let mut slot = lock(OPENED.get());
+        let opened = slot.take().map_or_else(Self::open, Ok)?;
+        Ok(slot.insert(opened).clone())
+    }
+
+    fn open() -> Result<Self> {
+        let context = Context::open()?;
+        // SAFETY: the call checks its handle.
+        let pd = made(unsafe { ibv_alloc_pd(context.handle()) })?;
+        Ok(Self { device: context.device().clone(), context: context.handle(), pd })
+    }
+
+    pub(super) fn max_rd_atomic(&self) -> u8 {
+        self.device.limits().max_rd_atomic
+    }
+}
+
+/// The outcome of a verb that returns an object.
+pub(super) fn made<T>(handle: *mut T) -> Result<*mut T> {
+    if handle.is_null() { Err(io::Error::last_os_error().into()) } else { Ok(handle) }
+}

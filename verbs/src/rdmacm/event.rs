@@ -1,0 +1,223 @@
+//! Turns news of an ID into an `rdma_cm_event`, and does to its queue pair what the news calls for.
+
+use std::ffi::{CStr, c_char, c_int};
+use std::net::SocketAddr;
+use std::sync::Arc;
+
+use softib::cm::{self, Event, Offer, RejectReason};
+use softib::verbs::QpType;
+
+use super::abi::*;
+use super::id::Id;
+use super::{field, queue_pair};
+use crate::address::ah_attr;
+use crate::entry::entry;
+use crate::event_queue::Unacknowledged;
+use crate::object::{Kind, Object};
+use crate::process::lock;
+use crate::refusal::{Result, refuse};
+
+/// What an event will be about.
+pub(super) enum News {
+    /// The next of [`cm::Id::try_event`].
+    Manager,
+    AddressResolved,
+    AddressError {
+        errno: c_int,
+    },
+    RouteResolved,
+    Joined(SocketAddr),
+}
+
+/// An event from the moment that it leaves its channel until it is acknowledged.
+pub(super) struct Delivered {
+    count: Arc<Unacknowledged>,
+    private_data: Vec<u8>,
+}
+
+impl Kind for Delivered {
+    const NAME: &'static str = "event";
+    type C = rdma_cm_event;
+    type Handle = rdma_cm_event;
+}
+
+impl Delivered {
+    pub(super) fn begin(id: &Id) -> Self {
+        id.unacknowledged.add();
+        Self { count: id.unacknowledged.clone(), private_data: Vec::new() }
+    }
+
+    pub(super) fn acknowledge(event: *mut rdma_cm_event) -> Result<()> {
+        Object::<Self>::release(event, |_| false).map(drop)
+    }
+}
+
+impl Drop for Delivered {
+    fn drop(&mut self) {
+        self.count.acknowledge(1);
+    }
+}
+
+/// An event before it has a place in memory.
+#[derive(Default)]
+pub(super) struct Draft {
+    pub event: rdma_cm_event,
+    pub private_data: Vec<u8>,
+}
+
+impl Draft {
+    pub(super) fn new(event: u32, status: c_int) -> Self {
+        Self { event: rdma_cm_event { event, status, ..Default::default() }, ..Self::default() }
+    }
+
+    pub(super) fn with_datagram(mut self, param: rdma_ud_param) -> Self {
+        self.event.param.ud = param;
+        self
+    }
+
+    fn with_private_data(self, private_data: Vec<u8>) -> Self {
+        Self { private_data, ..self }
+    }
+
+    /// Programs see the peer's depths from their own side, ready to be offered back.
+    fn with_offer(mut self, offer: Offer) -> Self {
+        self.event.param.conn = rdma_conn_param {
+            responder_resources: offer.initiator_depth,
+            initiator_depth: offer.responder_resources,
+            flow_control: offer.flow_control.into(),
+            retry_count: offer.retry_count,
+            rnr_retry_count: offer.rnr_retry_count,
+            srq: offer.srq.into(),
+            qp_num: offer.qpn.get(),
+            ..Default::default()
+        };
+        self.with_private_data(offer.private_data)
+    }
+}
+
+/// The event for `news`; none if the news has become moot.
+pub(super) fn make(
+    id: Arc<Id>,
+    news: News,
+    mut delivered: Delivered,
+) -> Result<Option<*mut rdma_cm_event>> {
+    let draft = match news {
+        News::Manager => id.cm.try_event().and_then(|event| translate(&id, event)),
+        News::AddressResolved => Some(Draft::new(RDMA_CM_EVENT_ADDR_RESOLVED, 0)),
+        News::AddressError { errno } => Some(Draft::new(RDMA_CM_EVENT_ADDR_ERROR, -errno)),
+        News::RouteResolved => Some(Draft::new(RDMA_CM_EVENT_ROUTE_RESOLVED, 0)),
+        News::Joined(group) => id.finish_joining(group),
+    };
+    let handle = id.handle();
+    // A thread that waits to destroy the ID must be the one that frees its port.
+    drop(id);
+    let Some(Draft { mut event, private_data }) = draft else { return Ok(None) };
+    if event.id.is_null() {
+        event.id = handle;
+    }
+    delivered.private_data = private_data;
+    if !delivered.private_data.is_empty() {
+        event.param.conn.private_data = delivered.private_data.as_ptr().cast();
+        event.param.conn.private_data_len = delivered.private_data.len() as u8;
+    }
+    Ok(Some(Object::publish(event, delivered).handle()))
+}
+
+fn translate(id: &Id, event: Event) -> Option<Draft> {
+    if lock(&id.progress).muted {
+        return None;
+    }
+    if matches!(event, Event::Rejected { .. } | Event::Unreachable(_) | Event::Disconnected { .. })
+    {
+        lock(&id.progress).ended = true;
+    }
+    Some(match event {
+        Event::Request(request, offer) => {
+            // Without a descriptor for its channel, a request is dropped and so rejected.
+            requested(id, request, offer)
+                .map_err(|error| refuse("rdma_get_cm_event", error))
+                .ok()?
+        }
+        Event::Accepted(offer) => accepted(id).with_offer(offer),
+        Event::Established => Draft::new(RDMA_CM_EVENT_ESTABLISHED, 0),
+        Event::Rejected { reason, private_data } => {
+            // The event matters more than a queue pair that the program has destroyed.
+            let _ = queue_pair::fail(id);
+            Draft::new(RDMA_CM_EVENT_REJECTED, reason.0.into()).with_private_data(private_data)
+        }
+        Event::Unreachable(error) => {
+            Draft::new(RDMA_CM_EVENT_UNREACHABLE, -refuse("rdma_connect", error.into()))
+        }
+        Event::Disconnected { timed_out } => {
+            Draft::new(RDMA_CM_EVENT_DISCONNECTED, if timed_out { -libc::ETIMEDOUT } else { 0 })
+        }
+        Event::TimeWaitOver => Draft::new(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
+        Event::Found { qpn, qkey, private_data } => {
+            id.show_route();
+            let ah_attr = id.cm.route().as_ref().map(ah_attr).unwrap_or_default();
+            let param =
+                rdma_ud_param { ah_attr, qp_num: qpn.get(), qkey: qkey.0, ..Default::default() };
+            let found = Draft::new(RDMA_CM_EVENT_ESTABLISHED, 0);
+            found.with_datagram(param).with_private_data(private_data)
+        }
+        Event::NotFound { status, private_data } => {
+            Draft::new(RDMA_CM_EVENT_UNREACHABLE, status.0.into()).with_private_data(private_data)
+        }
+    })
+}
+
+fn requested(listener: &Id, request: cm::Id, offer: Offer) -> Result<Draft> {
+    let membership = lock(&listener.membership).inherit()?;
+    let request = Id::create(request, membership, field!(listener.context), field!(listener.ps))?;
+    request.show_route();
+    lock(&request.progress).muted = true;
+    let mut draft = Draft::new(RDMA_CM_EVENT_CONNECT_REQUEST, 0);
+    (draft.event.id, draft.event.listen_id) = (request.handle(), listener.handle());
+    Ok(match request.cm.qp_type() {
+        QpType::Ud => draft.with_private_data(offer.private_data),
+        _ => draft.with_offer(offer),
+    })
+}
+
+/// A program with a queue pair of its own finishes the connection itself, with `rdma_establish`.
+fn accepted(id: &Id) -> Draft {
+    id.show_route();
+    if field!(id.qp).is_null() {
+        return Draft::new(RDMA_CM_EVENT_CONNECT_RESPONSE, 0);
+    }
+    match queue_pair::connect(id, None).and_then(|()| Ok(id.cm.establish()?)) {
+        Ok(()) => Draft::new(RDMA_CM_EVENT_ESTABLISHED, 0),
+        Err(error) => {
+            // Either may fail for the same cause, which is the one to report.
+            let _ = (queue_pair::fail(id), id.cm.reject(RejectReason::CONSUMER, &[]));
+            let mut progress = lock(&id.progress);
+            (progress.muted, progress.ended) = (true, true);
+            Draft::new(RDMA_CM_EVENT_CONNECT_ERROR, -refuse("rdma_connect", error))
+        }
+    }
+}
+
+entry! {
+    fn rdma_event_str(event: u32) -> *const c_char {
+        Ok(NAMES.get(event as usize).unwrap_or(&c"UNKNOWN EVENT").as_ptr())
+    }
+}
+
+const NAMES: [&CStr; 16] = [
+    c"RDMA_CM_EVENT_ADDR_RESOLVED",
+    c"RDMA_CM_EVENT_ADDR_ERROR",
+    c"RDMA_CM_EVENT_ROUTE_RESOLVED",
+    c"RDMA_CM_EVENT_ROUTE_ERROR",
+    c"RDMA_CM_EVENT_CONNECT_REQUEST",
+    c"RDMA_CM_EVENT_CONNECT_RESPONSE",
+    c"RDMA_CM_EVENT_CONNECT_ERROR",
+    c"RDMA_CM_EVENT_UNREACHABLE",
+    c"RDMA_CM_EVENT_REJECTED",
+    c"RDMA_CM_EVENT_ESTABLISHED",
+    c"RDMA_CM_EVENT_DISCONNECTED",
+    c"RDMA_CM_EVENT_DEVICE_REMOVAL",
+    c"RDMA_CM_EVENT_MULTICAST_JOIN",
+    c"RDMA_CM_EVENT_MULTICAST_ERROR",
+    c"RDMA_CM_EVENT_ADDR_CHANGE",
+    c"RDMA_CM_EVENT_TIMEWAIT_EXIT",
+];

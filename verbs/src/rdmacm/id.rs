@@ -1,0 +1,307 @@
+//! IDs: their lifetime, options and addresses.
+
+use std::ffi::{c_int, c_void};
+use std::net::SocketAddr;
+use std::sync::{Arc, Mutex};
+
+use libc::sockaddr;
+use softib::Gid;
+use softib::cm::{self, PortSpace, Timeout};
+use softib::verbs::QpType;
+
+use super::abi::*;
+use super::channel::Membership;
+use super::device::Opened;
+use super::endpoint::QpTemplate;
+use super::event::News;
+use super::multicast::Group;
+use super::{field, needs_advice, sockaddr as address};
+use crate::abi::*;
+use crate::device::PORT;
+use crate::entry::{MinusOne, Out, Required, entry};
+use crate::event_queue::Unacknowledged;
+use crate::object::{Kind, Object};
+use crate::process::lock;
+use crate::refusal::{Error, Result, refuse};
+
+const DEFAULT_PKEY: u16 = 0xffff;
+
+pub(super) type Id = Object<State>;
+
+pub(super) struct State {
+    pub cm: cm::Id,
+    pub opened: Opened,
+    pub membership: Mutex<Membership>,
+    pub unacknowledged: Arc<Unacknowledged>,
+    pub progress: Mutex<Progress>,
+    pub groups: Mutex<Vec<Group>>,
+    pub qp_template: Mutex<Option<QpTemplate>>,
+}
+
+impl Kind for State {
+    const NAME: &'static str = "connection manager ID";
+    type C = IdWithPath;
+    type Handle = rdma_cm_id;
+}
+
+/// How far an ID has come, in the terms that only this interface has.
+#[derive(Default)]
+pub(super) struct Progress {
+    pub route_resolved: bool,
+    /// The program has had the event that ends the connection.
+    pub ended: bool,
+    /// The program hears nothing of a request until it accepts it, nor after CONNECT_ERROR.
+    pub muted: bool,
+}
+
+entry! {
+    fn rdma_create_id(
+        channel: *mut rdma_event_channel,
+        id: Out<*mut rdma_cm_id>,
+        context: *mut c_void,
+        ps: u32,
+    ) -> MinusOne {
+        let id = id.required("id")?;
+        let datagrams = matches!(ps, RDMA_PS_UDP | RDMA_PS_IPOIB);
+        let qp_type = if datagrams { IBV_QPT_UD } else { IBV_QPT_RC };
+        id.write(Id::open(channel, context, ps, qp_type)?.handle());
+        Ok(())
+    }
+
+    fn rdma_destroy_id(id: *mut rdma_cm_id) -> MinusOne {
+        Id::close(id)
+    }
+
+    fn rdma_bind_addr(id: *mut rdma_cm_id, addr: *const sockaddr) -> MinusOne {
+        // SAFETY: the caller passes a whole address.
+        Id::find(id)?.bind(unsafe { address::read("addr", addr) }?)
+    }
+
+    fn rdma_listen(id: *mut rdma_cm_id, backlog: c_int) -> MinusOne {
+        let id = Id::find(id)?;
+        id.cm.listen(backlog.try_into().unwrap_or(0))?;
+        id.show_addresses();
+        Ok(())
+    }
+
+    fn rdma_resolve_addr(
+        id: *mut rdma_cm_id,
+        src_addr: *const sockaddr,
+        dst_addr: *const sockaddr,
+        _timeout_ms: c_int,
+    ) -> MinusOne {
+        // SAFETY: the caller passes whole addresses.
+        let (source, destination) = unsafe {
+            (address::read_optional("src_addr", src_addr)?, address::read("dst_addr", dst_addr)?)
+        };
+        Id::find(id)?.resolve_address(source, destination)
+    }
+
+    fn rdma_resolve_route(id: *mut rdma_cm_id, _timeout_ms: c_int) -> MinusOne {
+        Id::find(id)?.resolve_route()
+    }
+
+    fn rdma_set_option(
+        id: *mut rdma_cm_id,
+        level: c_int,
+        optname: c_int,
+        optval: *const u8,
+        optlen: usize,
+    ) -> MinusOne {
+        let id = Id::find(id)?;
+        if optval.is_null() {
+            return Err(Error::Null("optval"));
+        }
+        // SAFETY: the caller passes that many bytes.
+        id.set_option(level, optname, unsafe { std::slice::from_raw_parts(optval, optlen) })
+    }
+
+    fn rdma_get_src_port(id: *mut rdma_cm_id) -> u16 {
+        Ok(Id::find(id)?.cm.local_addr().map_or(0, |address| address.port().to_be()))
+    }
+
+    fn rdma_get_dst_port(id: *mut rdma_cm_id) -> u16 {
+        Ok(Id::find(id)?.cm.peer_addr().map_or(0, |address| address.port().to_be()))
+    }
+}
+
+impl Id {
+    pub(super) fn open(
+        channel: *mut rdma_event_channel,
+        context: *mut c_void,
+        ps: u32,
+        qp_type: u32,
+    ) -> Result<Arc<Self>> {
+        let space = u16::try_from(ps).ok().and_then(PortSpace::from_code);
+        let space = space.ok_or(Error::invalid("ps", ps))?;
+        let qp_type = match qp_type {
+            IBV_QPT_RC => QpType::Rc,
+            IBV_QPT_UC => QpType::Uc,
+            IBV_QPT_UD => QpType::Ud,
+            IBV_QPT_XRC_SEND | IBV_QPT_XRC_RECV => return Err(Error::Unsupported("XRC")),
+            other => return Err(Error::invalid("qp_type", other)),
+        };
+        let cm = cm::Id::new(&Opened::get()?.device, space, qp_type)?;
+        Self::create(cm, Membership::new(channel)?, context, ps)
+    }
+
+    pub(super) fn create(
+        cm: cm::Id,
+        membership: Membership,
+        context: *mut c_void,
+        ps: u32,
+    ) -> Result<Arc<Self>> {
+        let qp_type = match cm.qp_type() {
+            QpType::Uc => IBV_QPT_UC,
+            QpType::Ud => IBV_QPT_UD,
+            _ => IBV_QPT_RC,
+        };
+        let state = State {
+            cm,
+            opened: Opened::get()?,
+            membership: Mutex::new(membership),
+            unacknowledged: Arc::default(),
+            progress: Mutex::default(),
+            groups: Mutex::default(),
+            qp_template: Mutex::default(),
+        };
+        let c = rdma_cm_id { context, ps, qp_type, ..Default::default() };
+        let id = Self::publish(IdWithPath { id: c, path: Default::default() }, state);
+        id.join(&lock(&id.membership));
+        Ok(id)
+    }
+
+    pub(super) fn close(handle: *mut rdma_cm_id) -> Result<()> {
+        if let Some(id) = Self::release(handle, |_| false)? {
+            id.fall_silent();
+            id.leave_groups();
+        }
+        Ok(())
+    }
+
+    pub(super) fn bind(&self, address: SocketAddr) -> Result<()> {
+        self.cm.bind(address)?;
+        self.show_addresses();
+        Ok(())
+    }
+
+    /// A destination that cannot be reached is an event; a bad source is the call's own failure.
+    pub(super) fn resolve_address(
+        &self,
+        source: Option<SocketAddr>,
+        destination: SocketAddr,
+    ) -> Result<()> {
+        match self.cm.resolve(source, destination) {
+            Ok(()) => {
+                self.show_addresses();
+                self.announce(News::AddressResolved)
+            }
+            Err(error) if needs_advice(&error) => self
+                .announce(News::AddressError { errno: refuse("rdma_resolve_addr", error.into()) }),
+            Err(error) => Err(error.into()),
+        }
+    }
+
+    pub(super) fn resolve_route(&self) -> Result<()> {
+        let fresh = self.cm.peer_addr().is_some() && !lock(&self.progress).route_resolved;
+        if !fresh {
+            return Err(Error::rule("a route is resolved once, after `rdma_resolve_addr`"));
+        }
+        self.show_route();
+        self.announce(News::RouteResolved)
+    }
+
+    fn set_option(&self, level: c_int, name: c_int, value: &[u8]) -> Result<()> {
+        let wrong_length = || Error::invalid("optlen", value.len());
+        let byte = || value.try_into().map(|[byte]: [u8; 1]| byte).map_err(|_| wrong_length());
+        let flag = || value.try_into().map(|int| c_int::from_ne_bytes(int) != 0);
+        let mut options = self.cm.options();
+        match (level, name) {
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_TOS) => options.traffic_class = byte()?,
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_REUSEADDR) => {
+                options.reuse_address = flag().map_err(|_| wrong_length())?;
+            }
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_AFONLY) => {
+                options.ipv6_only = flag().map_err(|_| wrong_length())?;
+            }
+            (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => {
+                let code = byte()?;
+                if code > Timeout::MAX.code() || self.cm.qp_type() != QpType::Rc {
+                    return Err(Error::rule("an ACK timeout is for RC, and at most 31"));
+                }
+                options.ack_timeout = Some(Timeout::new(code));
+            }
+            (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => {
+                return Err(Error::Unsupported("path records set by the program"));
+            }
+            _ => return Err(Error::Rule { errno: libc::ENOSYS, rule: "there is no such option" }),
+        }
+        self.cm.set_options(options);
+        Ok(())
+    }
+
+    /// Copies the addresses into the C struct. Any but a wildcard also gives the ID its device.
+    fn show_addresses(&self) {
+        let local = self.cm.local_addr();
+        field!(self.route.src = address::to_c(local));
+        field!(self.route.dst = address::to_c(self.cm.peer_addr()));
+        if local.is_none_or(|local| local.ip().is_unspecified()) {
+            return;
+        }
+        if field!(self.verbs).is_null() {
+            field!(self.verbs = self.opened.context);
+            field!(self.port_num = PORT);
+        }
+        if field!(self.pd).is_null() {
+            field!(self.pd = self.opened.pd);
+        }
+        let gid = |gid: Gid| ibv_gid { raw: gid.0 };
+        field!(
+            self.route.ibaddr = rdma_ib_addr {
+                sgid: gid(self.opened.device.gid()),
+                dgid: gid(self.cm.route().map(|route| route.dgid).unwrap_or_default()),
+                pkey: DEFAULT_PKEY,
+            }
+        );
+    }
+
+    /// Copies the addresses and the path into the C struct.
+    pub(super) fn show_route(&self) {
+        const EXACTLY: u8 = 2;
+        self.show_addresses();
+        let Some(route) = self.cm.route() else { return };
+        let (ends, agreed) = (field!(self.route.ibaddr), self.cm.parameters());
+        let ack_timeout = agreed.map_or(cm::Target::ACK_TIMEOUT, |agreed| agreed.ack_timeout);
+        let path = ibv_sa_path_rec {
+            dgid: ends.dgid,
+            sgid: ends.sgid,
+            flow_label: route.flow_label.to_be(),
+            hop_limit: route.hop_limit,
+            traffic_class: route.traffic_class,
+            reversible: 1,
+            numb_path: 1,
+            pkey: ends.pkey,
+            mtu_selector: EXACTLY,
+            mtu: agreed.map_or(self.opened.device.mtu(), |agreed| agreed.mtu).code(),
+            packet_life_time_selector: EXACTLY,
+            // A packet lives for half of a round trip.
+            packet_life_time: ack_timeout.code().saturating_sub(1),
+            ..Default::default()
+        };
+        // SAFETY: the record lives as long as its object, and no reference to it is made.
+        let record = unsafe {
+            (*self.c()).path = path;
+            &raw mut (*self.c()).path
+        };
+        field!(self.route.path_rec = record);
+        field!(self.route.num_paths = 1);
+        lock(&self.progress).route_resolved = true;
+    }
+}
+
+/// The C struct, and the path record that it points to.
+#[repr(C)]
+pub(super) struct IdWithPath {
+    id: rdma_cm_id,
+    path: ibv_sa_path_rec,
+}

@@ -1,0 +1,257 @@
+//! The queue pair and shared receive queue of an ID, and the completion queues made for them.
+
+use std::ffi::c_int;
+use std::io;
+use std::ptr::null_mut;
+
+use softib::cm::Offer;
+use softib::verbs::{QpChange, QpState, QpType};
+
+use super::abi::*;
+use super::device::made;
+use super::field;
+use super::id::Id;
+use crate::abi::*;
+use crate::address::ah_attr;
+use crate::channel::{ibv_create_comp_channel, ibv_destroy_comp_channel};
+use crate::cq::{ibv_create_cq, ibv_destroy_cq};
+use crate::entry::{Errno, MinusOne, Out, Required, entry};
+use crate::qp::{ibv_create_qp_ex, ibv_destroy_qp};
+use crate::qp_attr::{ibv_modify_qp, state};
+use crate::refusal::{Error, Result};
+use crate::srq::{ibv_create_srq, ibv_destroy_srq};
+
+entry! {
+    fn rdma_create_qp(
+        id: *mut rdma_cm_id,
+        pd: *mut ibv_pd,
+        qp_init_attr: Option<&mut ibv_qp_init_attr>,
+    ) -> MinusOne {
+        create(&*Id::find(id)?, pd, qp_init_attr.required("qp_init_attr")?)
+    }
+
+    fn rdma_create_qp_ex(id: *mut rdma_cm_id, attr: Option<&mut ibv_qp_init_attr_ex>) -> MinusOne {
+        create_ex(&*Id::find(id)?, attr.required("qp_init_attr")?)
+    }
+
+    fn rdma_destroy_qp(id: *mut rdma_cm_id) -> () {
+        destroy(&*Id::find(id)?)
+    }
+
+    fn rdma_init_qp_attr(id: *mut rdma_cm_id, attr: *mut ibv_qp_attr, mask: Out<u32>) -> MinusOne {
+        let (id, mask) = (Id::find(id)?, mask.required("qp_attr_mask")?);
+        require_device(&id)?;
+        if attr.is_null() {
+            return Err(Error::Null("qp_attr"));
+        }
+        // SAFETY: the caller passes a struct of which it has set the state, if nothing else.
+        let code = unsafe { (*attr).qp_state };
+        let (filled, bits) = to_c(&id.cm.qp_change(state(code).ok_or(Error::invalid("qp_state", code))?)?);
+        // SAFETY: as above.
+        unsafe { attr.write(filled) };
+        mask.write(bits);
+        Ok(())
+    }
+
+    fn rdma_create_srq(
+        id: *mut rdma_cm_id,
+        pd: *mut ibv_pd,
+        attr: Option<&mut ibv_srq_init_attr>,
+    ) -> MinusOne {
+        create_srq(&*Id::find(id)?, pd, attr.required("attr")?)
+    }
+
+    fn rdma_create_srq_ex(id: *mut rdma_cm_id, attr: Option<&mut ibv_srq_init_attr_ex>) -> MinusOne {
+        let (id, attr) = (Id::find(id)?, attr.required("attr")?);
+        if attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 {
+            return Err(Error::rule("comp_mask needs IBV_SRQ_INIT_ATTR_TYPE"));
+        }
+        if attr.srq_type != IBV_SRQT_BASIC {
+            return Err(Error::Unsupported("XRC and tag matching"));
+        }
+        let pd = if attr.comp_mask & IBV_SRQ_INIT_ATTR_PD != 0 { attr.pd } else { null_mut() };
+        // SAFETY: the extended struct begins with the fields of the classic one.
+        create_srq(&id, pd, unsafe { &mut *(&raw mut *attr).cast() })
+    }
+
+    fn rdma_destroy_srq(id: *mut rdma_cm_id) -> () {
+        destroy_srq(&*Id::find(id)?)
+    }
+}
+
+pub(super) fn create(id: &Id, pd: *mut ibv_pd, attr: &mut ibv_qp_init_attr) -> Result<()> {
+    let ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all } = *attr;
+    let mut extended = ibv_qp_init_attr_ex {
+        qp_context,
+        send_cq,
+        recv_cq,
+        srq,
+        cap,
+        qp_type,
+        sq_sig_all,
+        comp_mask: IBV_QP_INIT_ATTR_PD,
+        pd,
+        ..Default::default()
+    };
+    create_ex(id, &mut extended)?;
+    let ibv_qp_init_attr_ex { send_cq, recv_cq, srq, cap, .. } = extended;
+    *attr = ibv_qp_init_attr { send_cq, recv_cq, srq, cap, ..*attr };
+    Ok(())
+}
+
+fn create_ex(id: &Id, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
+    require_device(id)?;
+    if !field!(id.qp).is_null() {
+        return Err(Error::rule("the ID has a queue pair already"));
+    }
+    if attr.comp_mask & IBV_QP_INIT_ATTR_PD == 0 || attr.pd.is_null() {
+        attr.comp_mask |= IBV_QP_INIT_ATTR_PD;
+        attr.pd = field!(id.pd);
+    }
+    if attr.srq.is_null() {
+        attr.srq = field!(id.srq);
+    }
+    let given = (attr.send_cq, attr.recv_cq);
+    let outcome = create_missing_cqs(id, attr).and_then(|()| {
+        let context = field!(id.verbs);
+        // SAFETY: the call checks its handles.
+        field!(id.qp = made(unsafe { ibv_create_qp_ex(context, Some(attr)) })?);
+        match id.cm.qp_type() {
+            QpType::Ud => connect(id, None),
+            _ => modify(id, &id.cm.qp_change(QpState::Init)?),
+        }
+    });
+    match outcome {
+        Ok(()) => field!(id.pd = attr.pd),
+        Err(_) => {
+            (attr.send_cq, attr.recv_cq) = given;
+            destroy(id)?;
+        }
+    }
+    outcome
+}
+
+/// Each gets a channel of its own, and the ID as its context, which `rdma_get_send_comp` checks.
+fn create_missing_cqs(id: &Id, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
+    let context = field!(id.verbs);
+    // SAFETY: the call checks its handle.
+    let channel = || made(unsafe { ibv_create_comp_channel(context) });
+    let cq = |size: u32, channel| {
+        let size = c_int::try_from(size.max(1)).unwrap_or(c_int::MAX);
+        // SAFETY: the call checks its handles.
+        made(unsafe { ibv_create_cq(context, size, id.handle().cast(), channel, 0) })
+    };
+    if attr.send_cq.is_null() {
+        let channel = channel()?;
+        field!(id.send_cq_channel = channel);
+        attr.send_cq = cq(attr.cap.max_send_wr, channel)?;
+        field!(id.send_cq = attr.send_cq);
+    }
+    if attr.recv_cq.is_null() {
+        let channel = channel()?;
+        field!(id.recv_cq_channel = channel);
+        attr.recv_cq = cq(attr.cap.max_recv_wr, channel)?;
+        field!(id.recv_cq = attr.recv_cq);
+    }
+    Ok(())
+}
+
+/// Destroys an object that the ID may have, and clears its field.
+macro_rules! destroy {
+    ($id:ident.$field:ident, $verb:ident) => {{
+        let handle = field!($id.$field);
+        field!($id.$field = null_mut());
+        // SAFETY: the call checks its handle.
+        if handle.is_null() { Ok(()) } else { check(unsafe { $verb(handle) }) }
+    }};
+}
+
+pub(super) fn destroy(id: &Id) -> Result<()> {
+    id.leave_groups();
+    let outcomes = [
+        destroy!(id.qp, ibv_destroy_qp),
+        destroy!(id.send_cq, ibv_destroy_cq),
+        destroy!(id.recv_cq, ibv_destroy_cq),
+        destroy!(id.send_cq_channel, ibv_destroy_comp_channel),
+        destroy!(id.recv_cq_channel, ibv_destroy_comp_channel),
+    ];
+    outcomes.into_iter().collect()
+}
+
+fn create_srq(id: &Id, pd: *mut ibv_pd, attr: &mut ibv_srq_init_attr) -> Result<()> {
+    require_device(id)?;
+    let pd = if pd.is_null() { field!(id.pd) } else { pd };
+    // SAFETY: the call checks its handle.
+    let srq = made(unsafe { ibv_create_srq(pd, Some(attr)) })?;
+    field!(id.srq = srq);
+    Ok(())
+}
+
+pub(super) fn destroy_srq(id: &Id) -> Result<()> {
+    destroy!(id.srq, ibv_destroy_srq)
+}
+
+/// Takes the queue pair, if there is one, to RTS, with the depths of our acceptance if it is ours.
+pub(super) fn connect(id: &Id, acceptance: Option<&Offer>) -> Result<()> {
+    for state in [QpState::Init, QpState::Rtr, QpState::Rts] {
+        let mut change = id.cm.qp_change(state)?;
+        if let Some(offer) = acceptance {
+            change.max_rd_atomic = change.max_rd_atomic.and(Some(offer.initiator_depth));
+            change.max_dest_rd_atomic =
+                change.max_dest_rd_atomic.and(Some(offer.responder_resources));
+        }
+        modify(id, &change)?;
+    }
+    Ok(())
+}
+
+/// Takes the queue pair, if there is one, to ERR.
+pub(super) fn fail(id: &Id) -> Result<()> {
+    modify(id, &QpChange::to(QpState::Error))
+}
+
+fn modify(id: &Id, change: &QpChange) -> Result<()> {
+    let (qp, (attr, mask)) = (field!(id.qp), to_c(change));
+    // SAFETY: the call checks its handle.
+    if qp.is_null() { Ok(()) } else { check(unsafe { ibv_modify_qp(qp, Some(&attr), mask) }) }
+}
+
+fn to_c(change: &QpChange) -> (ibv_qp_attr, u32) {
+    let attr = ibv_qp_attr {
+        qp_state: change.state.unwrap_or_default() as u32,
+        path_mtu: change.path_mtu.map_or(0, |mtu| mtu.code().into()),
+        qkey: change.qkey.unwrap_or_default().0,
+        rq_psn: change.rq_psn.unwrap_or_default().get(),
+        sq_psn: change.sq_psn.unwrap_or_default().get(),
+        dest_qp_num: change.dest_qp.unwrap_or_default().get(),
+        qp_access_flags: change.access.map_or(0, |access| access.bits().into()),
+        ah_attr: change.address.as_ref().map(ah_attr).unwrap_or_default(),
+        pkey_index: change.pkey_index.unwrap_or_default(),
+        max_rd_atomic: change.max_rd_atomic.unwrap_or_default(),
+        max_dest_rd_atomic: change.max_dest_rd_atomic.unwrap_or_default(),
+        min_rnr_timer: change.min_rnr_timer.unwrap_or_default().code(),
+        port_num: change.port.unwrap_or_default(),
+        timeout: change.timeout.map_or(0, |timeout| timeout.exponent()),
+        retry_cnt: change.retry_count.unwrap_or_default().get(),
+        rnr_retry: change.rnr_retry.unwrap_or_default().get(),
+        ..Default::default()
+    };
+    (attr, change.mask().bits() | IBV_QP_STATE)
+}
+
+fn require_device(id: &Id) -> Result<()> {
+    match field!(id.verbs).is_null() {
+        true => {
+            Err(Error::rule("the ID has no device until it has an address other than a wildcard"))
+        }
+        false => Ok(()),
+    }
+}
+
+/// The outcome of a verb that returns an errno value.
+pub(super) fn check(outcome: Errno) -> Result<()> {
+    match outcome {
+        Errno(0) => Ok(()),
+        Errno(errno) => Err(io::Error::from_raw_os_error(errno).into()),
+    }
+}

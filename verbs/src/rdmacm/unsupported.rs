@@ -1,0 +1,62 @@
+//! rsockets and the other parts of librdmacm that softib lacks, and the two rsocket calls that
+//! programs also use on ordinary descriptors.
+
+use std::ffi::c_int;
+
+use libc::{fd_set, nfds_t, pollfd, timeval};
+
+use crate::entry::entry;
+use crate::refusal::Error;
+
+// Both are cancellation points, and cancellation unwinds.
+unsafe extern "C-unwind" {
+    fn poll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int;
+    fn select(n: c_int, r: *mut fd_set, w: *mut fd_set, e: *mut fd_set, t: *mut timeval) -> c_int;
+}
+
+/// `poll`, since no descriptor is an rsocket.
+///
+/// # Safety
+///
+/// As for `poll`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rpoll(fds: *mut pollfd, count: nfds_t, timeout: c_int) -> c_int {
+    // SAFETY: by the caller's promise.
+    unsafe { poll(fds, count, timeout) }
+}
+
+/// `select`, since no descriptor is an rsocket.
+///
+/// # Safety
+///
+/// As for `select`.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rselect(
+    count: c_int,
+    read: *mut fd_set,
+    write: *mut fd_set,
+    except: *mut fd_set,
+    timeout: *mut timeval,
+) -> c_int {
+    // SAFETY: by the caller's promise.
+    unsafe { select(count, read, write, except, timeout) }
+}
+
+entry! {
+    /// Every other rsocket call. The wide -1 serves those that return `int`, `ssize_t` or `off_t`.
+    fn softib_rsocket_call() -> isize {
+        Err(Error::Unsupported("rsockets"))
+    }
+
+    fn softib_cm_ece_call() -> c_int {
+        Err(Error::Unsupported("enhanced connection establishment"))
+    }
+
+    fn softib_cm_addrinfo_call() -> c_int {
+        Err(Error::Unsupported("asynchronous name resolution"))
+    }
+
+    fn rdma_write_cm_event() -> c_int {
+        Err(Error::Unsupported("events written by the program"))
+    }
+}
