@@ -6,7 +6,7 @@
 
 use std::any::Any;
 use std::cell::UnsafeCell;
-use std::collections::HashMap;
+use std::collections::BTreeMap;
 use std::mem::offset_of;
 use std::ops::Deref;
 use std::sync::{Arc, Mutex};
@@ -49,7 +49,8 @@ struct Entry {
     owner: Option<usize>,
 }
 
-static LIVE: PerProcess<Mutex<HashMap<usize, Entry>>> = PerProcess::new();
+/// Not a hash table: valgrind would call that lost, as only a pointer into its middle is kept.
+static LIVE: PerProcess<Mutex<BTreeMap<usize, Entry>>> = PerProcess::new();
 
 impl<T: Kind> Object<T> {
     /// Makes an object that lives until [`Self::release`], or until its owner ends.
@@ -122,8 +123,14 @@ impl<T: Kind> Object<T> {
     /// Releases every object whose [`Kind::owner`] this is.
     pub(crate) fn release_owned(&self) {
         let owner = Some(self.handle().addr());
-        // Collected so that they are dropped after the table is unlocked.
-        let owned: Vec<_> = lock(LIVE.get()).extract_if(|_, entry| entry.owner == owner).collect();
+        // Kept until the table is unlocked, since dropping them locks the device.
+        let mut owned = Vec::new();
+        lock(LIVE.get()).retain(|_, entry| {
+            if entry.owner == owner {
+                owned.push(entry.object.clone());
+            }
+            entry.owner != owner
+        });
         drop(owned);
     }
 
