@@ -51,6 +51,21 @@ pub enum Error {
     Io { action: &'static str, cause: io::Error },
 }
 
+/// Lets one function use `?` on both the network and RDMA.
+impl From<Error> for io::Error {
+    fn from(error: Error) -> Self {
+        let kind = match &error {
+            Error::Io { cause, .. } => cause.kind(),
+            Error::Closed => io::ErrorKind::NotConnected,
+            Error::Failed(_) => io::ErrorKind::ConnectionAborted,
+            Error::ForeignAddress(_) => io::ErrorKind::AddrNotAvailable,
+            Error::AddressTaken(_) | Error::PortTaken(_) => io::ErrorKind::AddrInUse,
+            _ => io::ErrorKind::InvalidInput,
+        };
+        Self::new(kind, error)
+    }
+}
+
 /// Says what an operating system call was for.
 pub(crate) trait IoContext<T> {
     fn cannot(self, action: &'static str) -> Result<T>;

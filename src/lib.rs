@@ -19,7 +19,7 @@ pub mod verbs;
 
 pub use config::Config;
 #[cfg(feature = "tokio")]
-pub use connection::{Connection, Message, Queues};
+pub use connection::{Connection, Listener, Message, Queues, Socket, connect};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use link::LinkInfo;

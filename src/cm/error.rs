@@ -108,6 +108,7 @@ impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
         match error {
             Error::Io(error) => error,
+            Error::Device(error) => error.into(),
             error => Self::new(Self::from_raw_os_error(error.errno()).kind(), error),
         }
     }

@@ -1,6 +1,9 @@
 //! A reliable connection whose operations are awaited.
 
 mod completions;
+mod dial;
+mod listener;
+mod session;
 
 use std::sync::Arc;
 
@@ -8,6 +11,9 @@ use bytes::Bytes;
 use tokio::sync::{Mutex, Semaphore, mpsc};
 
 use self::completions::{Completions, Held};
+pub use self::dial::{Socket, connect};
+pub use self::listener::Listener;
+use self::session::Session;
 use crate::verbs::{Atomic, Buffer, Capacity, Completion, Fault, Memory, MemoryRegion};
 use crate::verbs::{ProtectionDomain, QpType, QueuePair, RecvRequest, Refusal, SendOp};
 use crate::verbs::{SendRequest, Sge, Trailer, WorkKind};
@@ -18,6 +24,9 @@ use crate::{Access, ConnectOptions, Endpoint, Error, Immediate, Remote, Result, 
 /// Operations take `&self`, run side by side, and reach the peer in the order of their first
 /// poll. Dropping a future is safe: its operation goes on, and a message is never lost to a
 /// dropped [`recv`](Self::recv). After one operation has failed, the others give [`Error::Closed`].
+///
+/// [`connect`] and [`Listener`] make one by address; it closes when the peer drops its end, after
+/// the messages that had arrived. Or two ends can exchange endpoints by other means:
 ///
 /// ```
 /// # #[tokio::main] async fn main() -> softib::Result<()> {
@@ -34,7 +43,9 @@ use crate::{Access, ConnectOptions, Endpoint, Error, Immediate, Remote, Result, 
 /// ```
 #[derive(Debug)]
 pub struct Connection {
-    qp: QueuePair,
+    qp: Arc<QueuePair>,
+    /// Only if it was made by address. Dropping it disconnects the peer.
+    session: Option<Arc<Session>>,
     completions: Arc<Completions>,
     send_slots: Arc<Semaphore>,
     /// The buffers of the posted receives. A receive's id is its index.
@@ -100,7 +111,8 @@ impl Connection {
         let send_slots = Arc::new(Semaphore::new(sends as usize));
         let (completions, arrivals) = Completions::spawn(cq)?;
         let connection = Self {
-            qp,
+            qp: Arc::new(qp),
+            session: None,
             completions,
             send_slots,
             buffers: buffers.collect::<Result<_>>()?,
