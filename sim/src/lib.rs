@@ -1,12 +1,14 @@
 //! The softib transport in virtual time, over a faulty link.
 //!
-//! A [`Network`] joins real [`Adapter`](softib_transport::Adapter)s by links that drop, duplicate,
-//! reorder, delay and corrupt packets. Nothing sleeps, and the same seed gives the same run.
+//! A [`Network`] joins real [`Adapter`](softib_transport::Adapter)s by links that misbehave as
+//! [`Faults`] say. Nothing sleeps, and the same seed gives the same run. Live devices follow the
+//! same rules, by the same code.
 
 #![forbid(unsafe_code)]
 
 mod faults;
 mod network;
+pub mod pcap;
 
-pub use faults::Faults;
+pub use faults::{Damage, Direction, FaultError, Faults, Injector, Passage};
 pub use network::{HostId, Network};

@@ -6,10 +6,10 @@ use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
 use fastrand::Rng;
-use softib_transport::{Adapter, Config, Instant, Route, Sink};
+use softib_transport::{Adapter, Config, Counters, Instant, QpTag, Route, Sink};
 use softib_wire::{Envelope, UDP_PORT, icrc};
 
-use crate::Faults;
+use crate::{Damage, Direction, Faults, Injector, Passage, pcap};
 
 /// How long a packet takes from one host to another, once it has been sent.
 const LATENCY: Duration = Duration::from_micros(2);
@@ -22,20 +22,28 @@ pub struct HostId(usize);
 
 /// Adapters that reach each other, and a clock that jumps from one event to the next.
 pub struct Network {
-    /// What happens to the packets that are sent from now on.
-    pub faults: Faults,
+    /// The rules that a new host starts with.
+    faults: Faults,
     now: Instant,
     rng: Rng,
     hosts: Vec<Host>,
     /// By time of arrival, and then in the order of sending.
-    in_flight: BTreeMap<(Instant, u64), (Envelope, Vec<u8>)>,
+    in_flight: BTreeMap<(Instant, u64), Sealed>,
     sent: u64,
+    capture: Option<Vec<u8>>,
 }
+
+/// A packet with its ICRC, and the headers that it travels in.
+type Sealed = (Envelope, Vec<u8>);
 
 struct Host {
     adapter: Adapter,
     /// When its link has finished with the last packet.
     free_at: Instant,
+    /// When that packet arrives.
+    last_arrival: Instant,
+    outgoing: Injector<Sealed>,
+    incoming: Injector<Sealed>,
 }
 
 impl Network {
@@ -48,6 +56,7 @@ impl Network {
             hosts: Vec::new(),
             in_flight: BTreeMap::new(),
             sent: 0,
+            capture: None,
         }
     }
 
@@ -57,8 +66,50 @@ impl Network {
         let address = Ipv4Addr::from_bits(Ipv4Addr::new(10, 0, 0, 1).to_bits() + id.0 as u32);
         let mut config = Config::new(address.into(), self.rng.u128(..));
         configure(&mut config);
-        self.hosts.push(Host { adapter: Adapter::new(config), free_at: self.now });
+        let mut host = Host {
+            adapter: Adapter::new(config),
+            free_at: self.now,
+            last_arrival: self.now,
+            outgoing: Injector::new(Direction::Out),
+            incoming: Injector::new(Direction::In),
+        };
+        host.set_faults(&self.faults, self.now, self.rng.u64(..));
+        self.hosts.push(host);
         id
+    }
+
+    /// Gives every host these rules, in place of any that it had. Times count from now. A rule
+    /// without a direction meets each packet once, as it leaves its sender.
+    pub fn set_faults(&mut self, faults: &Faults) {
+        self.faults = faults.once_per_packet();
+        for host in &mut self.hosts {
+            host.set_faults(&self.faults, self.now, self.rng.u64(..));
+        }
+    }
+
+    /// Gives one host these rules, in place of any that it had. Times count from now. As on a live
+    /// device, a rule without a direction holds for both: `drop,until=1s` cuts the host off.
+    pub fn set_host_faults(&mut self, host: HostId, faults: &Faults) {
+        self.hosts[host.0].set_faults(faults, self.now, self.rng.u64(..));
+    }
+
+    /// What a host has done, with the faults that were injected on its link.
+    pub fn counters(&self, host: HostId) -> Counters {
+        let Host { adapter, outgoing, incoming, .. } = &self.hosts[host.0];
+        let mut counters = adapter.counters().clone();
+        outgoing.count_into(&mut counters);
+        incoming.count_into(&mut counters);
+        counters
+    }
+
+    /// Records every packet from now on, as it is when it has passed its sender's rules.
+    pub fn start_capture(&mut self) {
+        self.capture = Some(pcap::FILE_HEADER.to_vec());
+    }
+
+    /// The packets since [`start_capture`](Self::start_capture), as the bytes of a pcap file.
+    pub fn capture(&self) -> &[u8] {
+        self.capture.as_deref().unwrap_or(&pcap::FILE_HEADER)
     }
 
     /// The virtual time.
@@ -91,50 +142,102 @@ impl Network {
             self.deliver(&envelope, &datagram);
         }
         for host in 0..self.hosts.len() {
-            self.hosts[host].adapter.handle_timeout(self.now);
-            self.transmit(host);
+            self.hosts[host].step(self.now);
+            self.launch(host);
         }
         true
     }
 
     fn next_event(&self) -> Option<Instant> {
         let arrival = self.in_flight.first_key_value().map(|(&(at, _), _)| at);
-        let of_hosts = self.hosts.iter().flat_map(|Host { adapter, free_at }| {
-            [adapter.poll_timeout(), adapter.wants_to_transmit().then_some(*free_at)]
-        });
-        of_hosts.chain([arrival]).flatten().min()
+        self.hosts.iter().map(Host::next_event).chain([arrival]).flatten().min()
     }
 
+    /// Hands a packet to the incoming rules of each host that it is for.
     fn deliver(&mut self, envelope: &Envelope, datagram: &[u8]) {
         let is_for = |adapter: &Adapter, dst: IpAddr| {
             adapter.config().address == dst || !adapter.members(dst.into()).is_empty()
         };
         for host in self.hosts.iter_mut().filter(|host| is_for(&host.adapter, envelope.dst())) {
-            host.adapter.handle_datagram(self.now, envelope, icrc::verify(envelope, datagram));
+            match icrc::verify(envelope, datagram) {
+                Ok(packet) if !host.incoming.is_idle() => {
+                    let passage = Passage::arriving(&host.adapter, envelope, packet);
+                    host.incoming.push(self.now, passage, || (*envelope, datagram.to_vec()));
+                }
+                checked => host.adapter.handle_datagram(self.now, envelope, checked),
+            }
         }
     }
 
-    fn transmit(&mut self, index: usize) {
-        let host = &mut self.hosts[index];
-        if host.free_at > self.now {
-            return;
+    /// Puts the packets that are through a host's outgoing rules on their way.
+    fn launch(&mut self, index: usize) {
+        while let Some((envelope, datagram)) = self.hosts[index].outgoing.pop(self.now).map(damaged)
+        {
+            if let Some(capture) = &mut self.capture {
+                pcap::append(capture, self.now - Instant::ZERO, &envelope, &datagram);
+            }
+            self.sent += 1;
+            let arrival = self.now + time_to_send(&envelope, &datagram) + LATENCY;
+            // A short packet does not overtake a long one that was let go at the same moment.
+            let last_arrival = &mut self.hosts[index].last_arrival;
+            *last_arrival = arrival.max(*last_arrival);
+            self.in_flight.insert((*last_arrival, self.sent), (envelope, datagram));
         }
-        let mut slot = Slot::default();
-        host.adapter.poll_transmit(self.now, &mut slot);
-        let Slot { route: Some(route), mut datagram } = slot else { return };
-        let (src, dst) = ((host.adapter.config().address, UDP_PORT), (route.dst, UDP_PORT));
+    }
+}
+
+impl Host {
+    fn set_faults(&mut self, faults: &Faults, now: Instant, seed: u64) {
+        self.outgoing.set_faults(faults, now, seed);
+        self.incoming.set_faults(faults, now, seed);
+        faults.sabotage(&mut self.adapter, now, seed);
+    }
+
+    fn next_event(&self) -> Option<Instant> {
+        let turn = self.adapter.wants_to_transmit().then(|| self.ready_at());
+        let held = [self.outgoing.poll_timeout(), self.incoming.poll_timeout()];
+        held.into_iter().chain([turn, self.adapter.poll_timeout()]).flatten().min()
+    }
+
+    fn ready_at(&self) -> Instant {
+        self.free_at.max(self.outgoing.busy_until())
+    }
+
+    fn step(&mut self, now: Instant) {
+        while let Some((envelope, datagram)) = self.incoming.pop(now).map(damaged) {
+            self.adapter.handle_datagram(now, &envelope, icrc::verify(&envelope, &datagram));
+        }
+        self.adapter.handle_timeout(now);
+        if self.ready_at() <= now {
+            self.transmit(now);
+        }
+    }
+
+    fn transmit(&mut self, now: Instant) {
+        let mut slot = Slot { route: None, sender: QpTag::MANAGEMENT, datagram: Vec::new() };
+        self.adapter.poll_transmit(now, &mut slot);
+        let Slot { route: Some(route), sender, mut datagram } = slot else { return };
+        let (src, dst) = ((self.adapter.config().address, UDP_PORT), (route.dst, UDP_PORT));
         let Some(mut envelope) = Envelope::between(src.into(), dst.into()) else { return };
         (envelope.traffic_class, envelope.hop_limit) = (route.traffic_class, route.hop_limit);
         icrc::seal(&envelope, &mut datagram);
 
-        let bits = 8 * (envelope.wire_len() + datagram.len()) as u64;
-        host.free_at = self.now + Duration::from_nanos(bits.div_ceil(BITS_PER_NANOSECOND));
-        for delay in self.faults.apply(&mut self.rng, &mut datagram) {
-            self.sent += 1;
-            let arrival = host.free_at + LATENCY + delay;
-            self.in_flight.insert((arrival, self.sent), (envelope, datagram.clone()));
-        }
+        self.free_at = now + time_to_send(&envelope, &datagram);
+        let packet = &datagram[..datagram.len() - icrc::LEN];
+        let passage = Passage { packet, peer: route.dst, qp: sender };
+        self.outgoing.push(now, passage, || (envelope, datagram.clone()));
     }
+}
+
+fn time_to_send(envelope: &Envelope, datagram: &[u8]) -> Duration {
+    let bits = 8 * (envelope.wire_len() + datagram.len()) as u64;
+    Duration::from_nanos(bits.div_ceil(BITS_PER_NANOSECOND))
+}
+
+fn damaged(((mut envelope, mut datagram), damage): (Sealed, Damage)) -> Sealed {
+    envelope.traffic_class = damage.mark(envelope.traffic_class);
+    damage.corrupt(&mut datagram);
+    (envelope, datagram)
 }
 
 impl Index<HostId> for Network {
@@ -152,9 +255,9 @@ impl IndexMut<HostId> for Network {
 }
 
 /// A link takes one packet at a time.
-#[derive(Default)]
 struct Slot {
     route: Option<Route>,
+    sender: QpTag,
     datagram: Vec<u8>,
 }
 
@@ -170,5 +273,9 @@ impl Sink for Slot {
 
     fn commit(&mut self, route: &Route, _len: usize) {
         self.route = Some(*route);
+    }
+
+    fn set_sender(&mut self, qp: QpTag) {
+        self.sender = qp;
     }
 }

@@ -42,6 +42,8 @@ pub enum Status {
     Success = 0,
     /// The message is longer than the receive, or than the queue pair can send.
     LocalLength = 1,
+    /// The queue pair was found inconsistent. Only a fault rule gives this.
+    LocalQpOperation = 2,
     /// An lkey does not cover its range, or does not allow the access.
     LocalProtection = 4,
     /// The queue pair went into an error state before the request was done.
@@ -62,6 +64,14 @@ pub enum Status {
     RetryExceeded = 12,
     /// The responder had no receive posted, however often it was asked.
     RnrRetryExceeded = 13,
+    /// The peer gave the request up. Only a fault rule gives this.
+    RemoteAborted = 16,
+    /// The device had a fatal error. Only a fault rule gives this.
+    Fatal = 19,
+    /// A response did not come in time. Only a fault rule gives this.
+    ResponseTimeout = 20,
+    /// Something else went wrong. Only a fault rule gives this.
+    General = 21,
 }
 
 impl fmt::Display for Status {
@@ -79,6 +89,11 @@ impl fmt::Display for Status {
             Self::RemoteOperation => "remote operation error",
             Self::RetryExceeded => "retry count exceeded",
             Self::RnrRetryExceeded => "RNR retry count exceeded",
+            Self::LocalQpOperation => "local QP operation error",
+            Self::RemoteAborted => "remote aborted",
+            Self::Fatal => "fatal error",
+            Self::ResponseTimeout => "response timeout",
+            Self::General => "general error",
         })
     }
 }

@@ -30,11 +30,22 @@ pub struct Counters {
     pub implied_naks: u64,
     /// Packets dropped, by the [name](crate::Discard::name) of the reason.
     pub drops: BTreeMap<&'static str, u64>,
+    /// Faults that were injected, by kind: `drop`, `rnr`, `port_down` and so on.
+    pub faults: BTreeMap<&'static str, u64>,
 }
 
 impl Counters {
     /// How many packets were dropped for the reason with this name.
     pub fn dropped(&self, reason: &str) -> u64 {
         self.drops.get(reason).copied().unwrap_or(0)
+    }
+
+    /// How many faults of this kind were injected.
+    pub fn injected(&self, kind: &str) -> u64 {
+        self.faults.get(kind).copied().unwrap_or(0)
+    }
+
+    pub(crate) fn count_fault(&mut self, kind: &'static str) {
+        *self.faults.entry(kind).or_default() += 1;
     }
 }

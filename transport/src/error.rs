@@ -73,6 +73,11 @@ pub enum Error {
     NotMulticast(Gid),
     #[error("only UD can join a multicast group, and the QP is {0}")]
     MulticastNeedsUd(QpType),
+
+    #[error("a fault rule failed this registration")]
+    RegistrationSabotaged,
+    #[error("the device has failed, by a fault rule; its objects can only be destroyed")]
+    DeviceFatal,
 }
 
 impl Error {

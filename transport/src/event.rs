@@ -2,7 +2,7 @@
 
 use softib_wire::Qpn;
 
-use crate::{CqId, SrqId};
+use crate::{CqId, Health, SrqId};
 
 /// A completion notification or an asynchronous event.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +18,9 @@ pub enum Event {
     Qp(Qpn, QpEvent),
     /// The [connection manager](crate::Adapter::cm) has new events.
     Cm,
+    /// The port went down or came back, or the device failed (`IBV_EVENT_PORT_ERR`,
+    /// `IBV_EVENT_PORT_ACTIVE`, `IBV_EVENT_DEVICE_FATAL`).
+    Health(Health),
 }
 
 /// An asynchronous event of a queue pair.

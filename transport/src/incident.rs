@@ -84,6 +84,8 @@ pub enum Discard {
     GhostResponse(Psn),
     #[error("no receive is posted")]
     NoReceive,
+    #[error("the port is down")]
+    PortDown,
     #[error("the connection manager ignored it: {0}")]
     Cm(crate::cm::Ignored),
     /// An unreliable service has no NAK to refuse a request with.
@@ -110,6 +112,7 @@ impl Discard {
             Self::StaleResponse(_) => "stale_response",
             Self::GhostResponse(_) => "ghost_response",
             Self::NoReceive => "no_receive",
+            Self::PortDown => "port_down",
             Self::Cm(crate::cm::Ignored::Backlog(_)) => "cm_backlog",
             Self::Cm(_) => "cm_ignored",
             Self::Invalid(_) => "invalid_request",
@@ -146,13 +149,16 @@ pub enum Violation {
     Access(AccessError),
     #[error(transparent)]
     Invalidate(WindowError),
+    #[error("a fault rule failed its receive: {0}")]
+    Sabotaged(Status),
 }
 
 impl Violation {
     /// The NAK that tells the requester.
     pub(crate) fn nak(&self) -> NakCode {
         match self {
-            Self::BadReceive(_) => NakCode::RemoteOperation,
+            Self::Sabotaged(Status::LocalLength) => NakCode::InvalidRequest,
+            Self::BadReceive(_) | Self::Sabotaged(_) => NakCode::RemoteOperation,
             Self::Access(_) | Self::Invalidate(_) => NakCode::RemoteAccess,
             _ => NakCode::InvalidRequest,
         }
@@ -163,6 +169,7 @@ impl Violation {
         match self {
             Self::ReceiveTooSmall { .. } => Status::LocalLength,
             Self::BadReceive(_) => Status::LocalProtection,
+            Self::Sabotaged(status) => *status,
             Self::Access(_) | Self::Invalidate(_) => Status::LocalAccess,
             _ => Status::RemoteInvalidRequest,
         }
@@ -178,7 +185,7 @@ impl Violation {
 
     /// Whether the posted receive is at fault, which is an error on unreliable services too.
     pub(crate) fn blames_receive(&self) -> bool {
-        matches!(self, Self::ReceiveTooSmall { .. } | Self::BadReceive(_))
+        matches!(self, Self::ReceiveTooSmall { .. } | Self::BadReceive(_) | Self::Sabotaged(_))
     }
 }
 
@@ -203,6 +210,8 @@ pub enum Failure {
     RetryExceeded { dest_qp: Qpn, psn: Psn, attempts: u8 },
     #[error("QP {dest_qp} had no receive posted in {attempts} attempts")]
     RnrRetryExceeded { dest_qp: Qpn, attempts: u8 },
+    #[error("a fault rule gave it the status \"{0}\"")]
+    Sabotaged(Status),
 }
 
 impl Failure {
@@ -220,6 +229,7 @@ impl Failure {
             }
             Self::RetryExceeded { .. } => Status::RetryExceeded,
             Self::RnrRetryExceeded { .. } => Status::RnrRetryExceeded,
+            Self::Sabotaged(status) => *status,
         }
     }
 }

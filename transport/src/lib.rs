@@ -21,6 +21,7 @@ mod protection;
 mod qp;
 mod receive_queue;
 mod resources;
+mod sabotage;
 mod schedule;
 mod shuffle;
 mod sink;
@@ -44,6 +45,7 @@ pub use qp::{
     QpState, QpType, Retries,
 };
 pub use receive_queue::{SrqAttributes, SrqId};
+pub use sabotage::{Health, QpTag, Saboteur};
 pub use sink::{Route, Sink};
 pub use time::Instant;
 pub use window::buffer_cost;

@@ -9,7 +9,7 @@ use softib_wire::Qpn;
 use crate::cq::CompletionQueue;
 use crate::protection::Keys;
 use crate::receive_queue::SharedReceiveQueue;
-use crate::{Config, Counters, Event, Incident, Report};
+use crate::{Config, Counters, Event, Incident, Report, Saboteur};
 
 pub(crate) struct Resources {
     pub(crate) config: Config,
@@ -19,6 +19,7 @@ pub(crate) struct Resources {
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<Event>,
     pub(crate) reports: VecDeque<Report>,
+    pub(crate) saboteur: Option<Box<dyn Saboteur>>,
 }
 
 impl Resources {
@@ -33,6 +34,7 @@ impl Resources {
             counters: Counters::default(),
             events: VecDeque::new(),
             reports: VecDeque::new(),
+            saboteur: None,
             config,
         }
     }

@@ -4,6 +4,8 @@ use std::net::IpAddr;
 
 use softib_wire::Header;
 
+use crate::QpTag;
+
 /// What the network layer needs to know about an outgoing packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Route {
@@ -35,6 +37,11 @@ pub trait Sink {
     fn admit(&mut self, dst: IpAddr, cost: u64) -> bool {
         let _ = (dst, cost);
         true
+    }
+
+    /// The packets that follow are from this queue pair, which most headers do not say.
+    fn set_sender(&mut self, qp: QpTag) {
+        let _ = qp;
     }
 }
 

@@ -120,6 +120,10 @@ impl Pair {
         self.net[end.host].post_recv(now, end.qpn, &RecvRequest { id, sges }).unwrap();
     }
 
+    pub fn set_faults(&mut self, rules: &str) {
+        self.net.set_faults(&rules.parse().unwrap());
+    }
+
     pub fn settle(&mut self) {
         assert!(self.net.settle(Duration::from_secs(60)), "the network is still busy");
     }

@@ -3,7 +3,6 @@
 use std::time::Duration;
 
 use quickcheck::{Arbitrary, Gen, QuickCheck};
-use softib_sim::Faults;
 use softib_transport::*;
 use softib_wire::{Immediate, Key, Mtu, Psn, Trailer};
 
@@ -50,6 +49,16 @@ struct Case {
     receive_delay: Duration,
 }
 
+/// Chances in percent.
+#[derive(Clone, Copy, Debug)]
+struct Faults {
+    drop: f64,
+    duplicate: f64,
+    reorder: f64,
+    corrupt: f64,
+    delay: Duration,
+}
+
 #[derive(Clone, Copy, Debug)]
 struct Work {
     op: Op,
@@ -81,7 +90,10 @@ enum Outcome {
 impl Case {
     fn run(&self) -> [Outcome; 2] {
         let mut pair = Pair::new(self.setup);
-        pair.net.faults = self.faults;
+        let Faults { drop, duplicate, reorder, corrupt, delay } = self.faults;
+        pair.set_faults(&format!(
+            "drop={drop}%,duplicate={duplicate}%,reorder={reorder}%,corrupt={corrupt}%,delay={delay:?}"
+        ));
         let (a, b) = (pair.a, pair.b);
         let mut flows = [
             Flow::post(&mut pair, a, b, &self.work[0]),
@@ -275,7 +287,7 @@ fn split(lkey: Key, len: u32, cut: u32) -> [Sge; 2] {
 
 impl Arbitrary for Case {
     fn arbitrary(g: &mut Gen) -> Self {
-        let mut chance = || *g.choose(&[0.0, 0.0, 0.01, 0.1, 0.3]).unwrap();
+        let mut chance = || *g.choose(&[0.0, 0.0, 1.0, 10.0, 30.0]).unwrap();
         let (drop, duplicate, reorder, corrupt) = (chance(), chance(), chance(), chance() / 3.0);
         let mut micros = || Duration::from_micros(*g.choose(&[0, 0, 30, 3000]).unwrap());
         let (delay, receive_delay) = (micros(), micros());

@@ -4,7 +4,6 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::Duration;
 
-use softib_sim::Faults;
 use softib_transport::*;
 use softib_wire::Mtu;
 
@@ -47,18 +46,17 @@ fn every_size_around_every_mtu_arrives_whole() {
 
 #[test]
 fn each_fault_is_met_and_survived() {
-    let clean = Faults::default();
     for (faults, symptom) in [
-        (Faults { drop: 0.05, ..clean }, "out_of_sequence"),
-        (Faults { duplicate: 0.05, ..clean }, "duplicate"),
-        (Faults { reorder: 0.05, ..clean }, "out_of_sequence"),
-        (Faults { corrupt: 0.05, ..clean }, "bad_icrc"),
+        ("drop=5%", "out_of_sequence"),
+        ("duplicate=5%", "duplicate"),
+        ("reorder=5%", "out_of_sequence"),
+        ("corrupt=5%", "bad_icrc"),
         // Longer than the ACK timeout.
-        (Faults { delay: Duration::from_millis(3), ..clean }, "duplicate"),
+        ("delay=3ms", "duplicate"),
     ] {
         for window in [None, WINDOW] {
             let mut pair = Pair::new(Setup { window, ..Setup::default() });
-            pair.net.faults = faults;
+            pair.set_faults(faults);
             transfer_each_way(&mut pair, 200_000);
             assert_ne!(pair.counters(pair.b).dropped(symptom), 0, "{faults:?}");
         }
@@ -69,7 +67,7 @@ fn each_fault_is_met_and_survived() {
 fn the_same_seed_gives_the_same_run() {
     let run = |seed| {
         let mut pair = Pair::new(Setup { seed, ..Setup::default() });
-        pair.net.faults = Faults { drop: 0.1, reorder: 0.1, ..Faults::default() };
+        pair.set_faults("drop=10%,reorder=10%");
         transfer_each_way(&mut pair, 50_000);
         (pair.net.now(), pair.a.qpn, pair.counters(pair.a).clone())
     };
@@ -154,7 +152,7 @@ fn write_on_many(pair: &mut Pair, setup: Setup, count: u64, len: u32) {
 fn queue_pairs_to_one_peer_share_its_window_fairly() {
     let setup = Setup { window: WINDOW, mtus: [Mtu::Mtu4096; 2], ..Setup::default() };
     let mut pair = Pair::new(setup);
-    pair.net.faults.delay = Duration::from_micros(100);
+    pair.set_faults("delay=100us");
     write_on_many(&mut pair, setup, 20, 2 << 20);
 
     pair.net.run_for(Duration::from_micros(150));
@@ -169,7 +167,7 @@ fn queue_pairs_to_one_peer_share_its_window_fairly() {
 fn queue_pairs_to_a_dead_peer_fail_side_by_side() {
     let setup = Setup { window: WINDOW, ..Setup::default() };
     let mut pair = Pair::new(setup);
-    pair.net.faults.drop = 1.0;
+    pair.set_faults("drop");
     write_on_many(&mut pair, setup, 200, 100_000);
     // Each makes eight attempts of 4.2 ms.
     pair.net.run_for(Duration::from_millis(40));

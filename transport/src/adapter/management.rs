@@ -8,7 +8,7 @@ use softib_wire::{Deth, Envelope, Header, Operation, Packet, Psn, QKey, Qpn, Ser
 use super::Adapter;
 use crate::cm::ConnectionManager;
 use crate::sink::{self, Sink};
-use crate::{AddressVector, Config, Discard, Instant, QpType};
+use crate::{AddressVector, Config, Discard, Instant, QpTag, QpType};
 
 pub(super) struct Management {
     pub cm: ConnectionManager,
@@ -52,6 +52,7 @@ impl Adapter {
             let service = Service::Ud(Deth { qkey: QKey::MANAGEMENT, src_qp: Qpn::MANAGEMENT });
             let send = Operation::SendOnly(Trailer::None);
             let header = Header::new(service, send, Qpn::MANAGEMENT, management.psn);
+            sink.set_sender(QpTag::MANAGEMENT);
             let Ok(()) = sink::emit(sink, &to.route(), &header, Mad::LEN, |payload| {
                 payload.copy_from_slice(&transmit.mad.to_bytes());
                 Ok::<_, Infallible>(())

@@ -8,6 +8,7 @@ use crate::{Error, Memory, Object, PdId, Registration, WindowType};
 impl Adapter {
     /// Makes a protection domain.
     pub fn alloc_pd(&mut self) -> Result<PdId, Error> {
+        self.check_alive()?;
         Error::check_room(Object::ProtectionDomain, self.pds.len(), self.config().limits.max_pd)?;
         Ok(PdId(self.pds.insert(0)))
     }
@@ -30,6 +31,7 @@ impl Adapter {
     /// Registers memory. The one key serves as both lkey and rkey.
     pub fn register(&mut self, terms: Registration, memory: Box<dyn Memory>) -> Result<Key, Error> {
         self.pd_in_use(terms.pd)?;
+        self.check_registration()?;
         let key = self.shared.keys.register(terms, memory, self.shared.config.limits.max_mr)?;
         self.pds[terms.pd.0] += 1;
         Ok(key)
@@ -43,6 +45,7 @@ impl Adapter {
         memory: Box<dyn Memory>,
     ) -> Result<(), Error> {
         self.pd_in_use(terms.pd)?;
+        self.check_registration()?;
         let old = self.shared.keys.reregister(key, terms, memory)?;
         self.pds[old.pd.0] -= 1;
         self.pds[terms.pd.0] += 1;
@@ -64,6 +67,7 @@ impl Adapter {
     /// Makes a memory window, and returns its key. It gives no access until it is bound.
     pub fn alloc_window(&mut self, pd: PdId, window_type: WindowType) -> Result<Key, Error> {
         self.pd_in_use(pd)?;
+        self.check_alive()?;
         let limit = self.shared.config.limits.max_mw;
         let key = self.shared.keys.allocate_window(pd, window_type, limit)?;
         self.pds[pd.0] += 1;

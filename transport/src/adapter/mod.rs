@@ -1,5 +1,6 @@
 //! The adapter, and how packets and time pass through it.
 
+mod health;
 mod management;
 mod memory;
 mod multicast;
@@ -10,13 +11,14 @@ use rustc_hash::FxHashMap;
 use slab::Slab;
 use softib_wire::{Envelope, Gid, PKey, Packet, Psn, Qpn, icrc};
 
+use self::health::Unplugged;
 use self::management::Management;
 use crate::qp::Qp;
 use crate::resources::Resources;
 use crate::schedule::{Schedule, Turn};
 use crate::shuffle::{Purpose, Shuffle};
 use crate::window::Allowance;
-use crate::{Config, Counters, Discard, Event, Incident, Instant, Report, Sink};
+use crate::{Config, Counters, Discard, Event, Health, Incident, Instant, Report, Sink};
 
 /// A channel adapter with one RoCEv2 port.
 ///
@@ -33,6 +35,8 @@ pub struct Adapter {
     schedule: Schedule,
     qp_numbers: Shuffle,
     psns: Shuffle,
+    qps_made: u64,
+    health: Health,
 }
 
 impl Adapter {
@@ -48,6 +52,8 @@ impl Adapter {
             schedule: Schedule::new(config.window),
             qp_numbers: Shuffle::new(config.seed, Purpose::QpNumbers, first..=last),
             psns: Shuffle::new(config.seed, Purpose::Psns, 0..=0xff_ffff),
+            qps_made: 0,
+            health: Health::Active,
             shared: Resources::new(config),
         }
     }
@@ -75,6 +81,10 @@ impl Adapter {
         checked: Result<&[u8], icrc::Error>,
     ) {
         self.shared.counters.packets_received += 1;
+        if self.health != Health::Active {
+            let dropped = Incident::Dropped(Discard::PortDown);
+            return self.shared.report(None, Some(envelope.src()), dropped);
+        }
         let delivered = checked
             .map_err(Discard::BadIcrc)
             .and_then(|bytes| Packet::parse(bytes).map_err(Discard::Malformed))
@@ -86,6 +96,7 @@ impl Adapter {
 
     /// Acts on the deadlines that have passed.
     pub fn handle_timeout(&mut self, now: Instant) {
+        self.update_health(now);
         self.cm().handle_timeout(now);
         while let Some((at, qpn)) = self.schedule.timers.pop_due(now) {
             self.with_qp(now, qpn, |qp, shared| {
@@ -98,6 +109,13 @@ impl Adapter {
 
     /// Writes packets into `sink` until it is full or nothing more may be sent.
     pub fn poll_transmit(&mut self, now: Instant, sink: &mut dyn Sink) {
+        match self.health {
+            Health::Active => self.transmit(now, sink),
+            Health::PortDown | Health::Fatal => self.transmit(now, &mut Unplugged::new()),
+        }
+    }
+
+    fn transmit(&mut self, now: Instant, sink: &mut dyn Sink) {
         self.transmit_management(sink);
         while sink.has_room()
             && let Some(turn) = self.schedule.next_turn()
@@ -127,7 +145,9 @@ impl Adapter {
 
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
     pub fn poll_timeout(&self) -> Option<Instant> {
-        self.schedule.timers.next().into_iter().chain(self.management.cm.poll_timeout()).min()
+        let sabotage = self.shared.saboteur.as_ref().and_then(|saboteur| saboteur.poll_timeout());
+        let timers = [self.schedule.timers.next(), self.management.cm.poll_timeout(), sabotage];
+        timers.into_iter().flatten().min()
     }
 
     /// The next completion notification or asynchronous event.

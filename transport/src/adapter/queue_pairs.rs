@@ -5,13 +5,14 @@ use softib_wire::Qpn;
 use super::Adapter;
 use crate::qp::Qp;
 use crate::{AddressVector, Counters, Error, Event, Instant, Object, QpChange, QpInfo, QpSpec};
-use crate::{RecvRequest, SendRequest};
+use crate::{QpState, QpTag, RecvRequest, SendRequest};
 
 pub(super) const NO_QP: Error = Error::NotFound(Object::QueuePair);
 
 impl Adapter {
     /// Makes a queue pair, in RESET.
     pub fn create_qp(&mut self, mut spec: QpSpec) -> Result<Qpn, Error> {
+        self.check_alive()?;
         self.pd_in_use(spec.pd)?;
         self.cq_in_use(spec.send_cq)?;
         self.cq_in_use(spec.recv_cq)?;
@@ -27,12 +28,17 @@ impl Adapter {
         let qpn = Qpn::truncate(number.ok_or(Error::TooMany { object, limit })?);
 
         self.count_users(&spec, |users| *users += 1);
-        self.qps.insert(qpn, Box::new(Qp::new(qpn, spec, &self.shared)));
+        self.qps_made += 1;
+        let tag = QpTag { number: qpn, ordinal: self.qps_made };
+        self.qps.insert(qpn, Box::new(Qp::new(tag, spec, &self.shared)));
         Ok(qpn)
     }
 
     /// Changes a queue pair's state or attributes.
     pub fn modify_qp(&mut self, now: Instant, qpn: Qpn, change: &QpChange) -> Result<(), Error> {
+        if !matches!(change.state, Some(QpState::Reset | QpState::Error)) {
+            self.check_alive()?;
+        }
         self.with_qp(now, qpn, |qp, shared| qp.modify(now, shared, change)).ok_or(NO_QP)?
     }
 

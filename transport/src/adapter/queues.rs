@@ -13,6 +13,7 @@ const NO_SRQ: Error = Error::NotFound(Object::SharedReceiveQueue);
 impl Adapter {
     /// Makes a completion queue that holds exactly `capacity` completions.
     pub fn create_cq(&mut self, capacity: u32) -> Result<CqId, Error> {
+        self.check_alive()?;
         let limits = &self.shared.config.limits;
         Error::check_range("cqe", capacity, 1, limits.max_cqe)?;
         Error::check_room(Object::CompletionQueue, self.shared.cqs.len(), limits.max_cq)?;
@@ -62,6 +63,7 @@ impl Adapter {
 
     /// Makes a shared receive queue, with its limit off.
     pub fn create_srq(&mut self, pd: PdId, max_wr: u32, max_sge: u32) -> Result<SrqId, Error> {
+        self.check_alive()?;
         self.pd_in_use(pd)?;
         let limits = &self.shared.config.limits;
         Error::check_range("max_wr", max_wr, 1, limits.max_srq_wr)?;

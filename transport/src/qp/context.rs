@@ -9,11 +9,13 @@ use crate::protection::Accessor;
 use crate::resources::Resources;
 use crate::sink::{self, Sink};
 use crate::{Counters, CqId, Discard, Event, Incident, Instant, Route};
-use crate::{QpAttributes, QpEvent, QpSpec, QpState, QpType};
+use crate::{QpAttributes, QpEvent, QpSpec, QpState, QpTag, QpType, Status, WorkKind};
 
 /// The state and attributes of a queue pair: all that its two halves share.
 pub(super) struct Common {
     pub(super) number: Qpn,
+    /// Its place in the order of creation.
+    pub(super) ordinal: u64,
     pub(super) spec: QpSpec,
     pub(super) state: QpState,
     pub(super) attributes: QpAttributes,
@@ -27,6 +29,10 @@ pub(super) struct Common {
 impl Common {
     pub(super) fn is_reliable(&self) -> bool {
         self.spec.qp_type == QpType::Rc
+    }
+
+    pub(super) fn tag(&self) -> QpTag {
+        QpTag { number: self.number, ordinal: self.ordinal }
     }
 
     pub(super) fn accessor(&self) -> Accessor {
@@ -94,6 +100,31 @@ impl Context<'_> {
     pub(super) fn report(&mut self, incident: Incident) {
         let peer = Some(self.qp.attributes.address.dgid.ip()).filter(|ip| !ip.is_unspecified());
         self.shared.report(Some(self.qp.number), peer, incident);
+    }
+
+    /// The status that the saboteur, if there is one, gives a work request.
+    pub(super) fn sabotages(&mut self, kind: WorkKind) -> Option<Status> {
+        let saboteur = self.shared.saboteur.as_mut()?;
+        // What is posted after a failure is flushed.
+        if matches!(self.qp.state, QpState::Error)
+            || self.qp.state == QpState::Sqe && kind != WorkKind::Recv
+        {
+            return None;
+        }
+        let status = saboteur.fails_request(self.now, self.qp.tag(), kind)?;
+        self.count(|counters| counters.count_fault("fail"));
+        Some(status)
+    }
+
+    /// Whether the saboteur, if there is one, wants an RNR NAK.
+    pub(super) fn withholds_receive(&mut self) -> bool {
+        let Some(saboteur) = &mut self.shared.saboteur else { return false };
+        let withholds =
+            self.qp.is_reliable() && saboteur.withholds_receive(self.now, self.qp.tag());
+        if withholds {
+            self.count(|counters| counters.count_fault("rnr"));
+        }
+        withholds
     }
 
     /// Adds to the queue pair's counters and to the adapter's.

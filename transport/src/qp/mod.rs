@@ -18,6 +18,7 @@ use self::context::{Broken, Common, Context};
 pub(crate) use self::requester::Pause;
 use self::requester::Requester;
 use self::responder::Responder;
+use crate::QpTag;
 use crate::resources::Resources;
 use crate::schedule::Booking;
 use crate::window::{Allowance, Feedback};
@@ -40,9 +41,10 @@ struct Halves<'a> {
 }
 
 impl Qp {
-    pub(crate) fn new(number: Qpn, spec: QpSpec, shared: &Resources) -> Self {
+    pub(crate) fn new(tag: QpTag, spec: QpSpec, shared: &Resources) -> Self {
         let common = Common {
-            number,
+            number: tag.number,
+            ordinal: tag.ordinal,
             spec,
             state: QpState::Reset,
             attributes: QpAttributes::new(shared.config.mtu),
@@ -95,7 +97,7 @@ impl Qp {
         let Common { number, spec, .. } = self.common;
         shared.cqs[spec.send_cq.0].purge(number);
         shared.cqs[spec.recv_cq.0].purge(number);
-        let old = std::mem::replace(self, Self::new(number, spec, shared));
+        let old = std::mem::replace(self, Self::new(self.tag(), spec, shared));
         (self.common.counters, self.booking) = (old.common.counters, old.booking);
     }
 
@@ -178,6 +180,7 @@ impl Qp {
         sink: &mut dyn Sink,
         allowance: Allowance,
     ) -> Pause {
+        sink.set_sender(self.tag());
         let pause = self.run(now, shared, |qp| {
             qp.as_requester(|requester, cx| requester.transmit(cx, sink, allowance))
         });
@@ -190,6 +193,7 @@ impl Qp {
         shared: &mut Resources,
         sink: &mut dyn Sink,
     ) {
+        sink.set_sender(self.tag());
         self.run(now, shared, |qp| qp.as_responder(|responder, cx| responder.transmit(cx, sink)));
     }
 
@@ -200,6 +204,10 @@ impl Qp {
 
     pub(crate) fn number(&self) -> Qpn {
         self.common.number
+    }
+
+    pub(crate) fn tag(&self) -> QpTag {
+        self.common.tag()
     }
 
     pub(crate) fn spec(&self) -> &QpSpec {

@@ -74,7 +74,7 @@ impl Requester {
         self.queue.check_room(spec.capacity.max_send_wr, before)
     }
 
-    pub(super) fn post(&mut self, cx: &Context<'_>, request: &SendRequest<'_>) {
+    pub(super) fn post(&mut self, cx: &mut Context<'_>, request: &SendRequest<'_>) {
         self.queue.post(cx, request);
     }
 

@@ -105,7 +105,7 @@ pub(super) struct SendQueue {
 }
 
 impl SendQueue {
-    pub(super) fn post(&mut self, cx: &Context<'_>, request: &SendRequest<'_>) {
+    pub(super) fn post(&mut self, cx: &mut Context<'_>, request: &SendRequest<'_>) {
         let SendRequest { id, op, mut flags, .. } = *request;
         if cx.qp.spec.signal_all {
             flags |= SendFlags::SIGNALED;
@@ -120,7 +120,8 @@ impl SendQueue {
                 (Bytes::Registered(SmallVec::from_slice(sges)), Sge::total_len(sges))
             }
         };
-        let (len, failure) = match message_len(cx, &op, len) {
+        let sabotage = cx.sabotages(op.kind()).map(Failure::Sabotaged);
+        let (len, failure) = match sabotage.map_or_else(|| message_len(cx, &op, len), Err) {
             Ok(len) => (len, None),
             Err(failure) => (0, Some(Box::new(failure))),
         };

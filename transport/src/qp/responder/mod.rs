@@ -36,6 +36,8 @@ enum Message {
 /// Why a request that came in sequence was not carried out.
 enum Refusal {
     NoReceive,
+    /// A fault rule wants an RNR NAK.
+    Withheld,
     Violation(Violation),
 }
 
@@ -107,8 +109,10 @@ impl Responder {
         }
         match self.execute(cx, packet) {
             Ok(()) => self.nak_sent = false,
-            Err(Refusal::NoReceive) => {
-                cx.discard(Discard::NoReceive);
+            Err(refusal @ (Refusal::NoReceive | Refusal::Withheld)) => {
+                if let Refusal::NoReceive = refusal {
+                    cx.discard(Discard::NoReceive);
+                }
                 self.nak_sent = true;
                 self.answers.nak(expected, Syndrome::RnrNak(cx.qp.attributes.min_rnr_timer));
             }
@@ -145,7 +149,7 @@ impl Responder {
                 return self.fail(cx, violation);
             }
             Refusal::Violation(violation) => Discard::Invalid(violation),
-            Refusal::NoReceive => Discard::NoReceive,
+            Refusal::NoReceive | Refusal::Withheld => Discard::NoReceive,
         });
         self.abandon_message(cx);
         Ok(())

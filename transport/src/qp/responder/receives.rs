@@ -36,6 +36,9 @@ impl Receives {
 
     /// Makes the next posted receive the current one.
     pub(super) fn take(&mut self, cx: &mut Context<'_>) -> Result<(), Refusal> {
+        if cx.withholds_receive() {
+            return Err(Refusal::Withheld);
+        }
         self.current = Some(match self.source {
             Source::Own(ref mut queue) => queue.take().ok_or(Refusal::NoReceive)?,
             Source::Shared(id) => {
@@ -48,7 +51,8 @@ impl Receives {
                 receive
             }
         });
-        Ok(())
+        cx.sabotages(WorkKind::Recv)
+            .map_or(Ok(()), |status| Err(Violation::Sabotaged(status).into()))
     }
 
     pub(super) fn put_back(&mut self, cx: &mut Context<'_>) {

@@ -1,0 +1,285 @@
+//! The rules about packets, at work on one direction of a link.
+
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, VecDeque};
+use std::net::IpAddr;
+use std::time::Duration;
+
+use fastrand::Rng;
+use softib_transport::{Adapter, Counters, Instant, QpTag};
+use softib_wire::{Envelope, Header, Qpn, icrc};
+
+use super::Faults;
+use super::operations::Operations;
+use super::rule::{Action, Aim, Armed, Direction};
+
+/// A reordered packet waits for up to this many others to pass it, but no longer than `HOLD`.
+const MOST_TO_PASS: u8 = 3;
+const HOLD: Duration = Duration::from_millis(1);
+/// What the packets that wait may take. More are dropped, and counted as `overflow`.
+const CAPACITY: usize = 64 << 20;
+/// What a packet takes besides its bytes.
+const BOOKKEEPING: usize = 256;
+/// Ethernet's header, FCS, preamble and gap.
+const ETHERNET_OVERHEAD: usize = 38;
+
+/// Applies [`Faults`] to the packets that go one way over a link.
+///
+/// Packets go in by [`push`](Self::push) and, if they survive, come out of [`pop`](Self::pop) when
+/// their time has come. `P` is whatever its owner keeps a packet as.
+pub struct Injector<P> {
+    direction: Direction,
+    stages: Vec<Stage>,
+    waiting: BTreeMap<Place, Waiting<P>>,
+    /// The places of reordered packets, and how many more are to pass each.
+    held_back: VecDeque<(Place, u8)>,
+    serial: u64,
+    used: usize,
+    counts: BTreeMap<&'static str, u64>,
+}
+
+/// What rules can tell about a packet.
+#[derive(Clone, Copy, Debug)]
+pub struct Passage<'a> {
+    /// The packet from its BTH on, without its ICRC.
+    pub packet: &'a [u8],
+    /// The device at the other end.
+    pub peer: IpAddr,
+    /// The queue pair at this end.
+    pub qp: QpTag,
+}
+
+/// What is to be done to a packet once it has its ICRC.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Damage {
+    /// A random number that picks the bit to flip.
+    flip: Option<u32>,
+    congested: bool,
+}
+
+struct Stage {
+    armed: Armed,
+    /// When the last packet that it slowed down is through.
+    busy_until: Instant,
+}
+
+/// When a packet is due, and then the order in which packets were given that time.
+type Place = (Instant, u64);
+
+struct Waiting<P> {
+    packet: P,
+    damage: Damage,
+    size: usize,
+}
+
+/// What the rules have decided for a packet that is not dropped.
+#[derive(Default)]
+struct Fate {
+    due: Instant,
+    duplicated: bool,
+    to_pass: Option<u8>,
+    damage: Damage,
+}
+
+impl<P: Clone> Injector<P> {
+    /// An injector without rules.
+    pub fn new(direction: Direction) -> Self {
+        Self {
+            direction,
+            stages: Vec::new(),
+            waiting: BTreeMap::new(),
+            held_back: VecDeque::new(),
+            serial: 0,
+            used: 0,
+            counts: BTreeMap::new(),
+        }
+    }
+
+    /// Replaces the rules. Their times and matches count from `now`, and their choices follow from
+    /// `seed` and the sequence of packets alone. Packets that are waiting keep their times.
+    pub fn set_faults(&mut self, faults: &Faults, now: Instant, seed: u64) {
+        let applies = |Armed { rule, .. }: &Armed| {
+            rule.action.is_on_the_wire() && rule.aim.direction.is_none_or(|d| d == self.direction)
+        };
+        let rules = Armed::all(faults, now, seed, self.direction).filter(applies);
+        self.stages = rules.map(|armed| Stage { armed, busy_until: now }).collect();
+        // A packet is put on the wire before it travels.
+        self.stages.sort_by_key(|stage| !matches!(stage.armed.rule.action, Action::Rate { .. }));
+    }
+
+    /// Whether it has no rule and no packet, so that packets may as well go around it.
+    pub fn is_idle(&self) -> bool {
+        self.stages.is_empty() && self.waiting.is_empty()
+    }
+
+    /// Takes a packet. `keep` makes the value that will come out, and is not called for a drop.
+    pub fn push(&mut self, now: Instant, passage: Passage<'_>, keep: impl FnOnce() -> P) {
+        let Some(fate) = self.decide(now, passage) else { return };
+        let Fate { due, damage, .. } = fate;
+        let (packet, size) = (keep(), passage.packet.len() + BOOKKEEPING);
+        if fate.duplicated {
+            self.insert(due, Waiting { packet: packet.clone(), damage, size });
+        }
+        self.used += size * (1 + usize::from(fate.duplicated));
+        let waiting = Waiting { packet, damage, size };
+        match fate.to_pass {
+            Some(to_pass) => {
+                let place = self.insert(due + HOLD, waiting);
+                self.held_back.push_back((place, to_pass));
+            }
+            None => {
+                self.insert(due, waiting);
+                self.pass_the_held_back(due);
+            }
+        }
+    }
+
+    /// The next packet that is due by `now`.
+    pub fn pop(&mut self, now: Instant) -> Option<(P, Damage)> {
+        let first = self.waiting.first_entry().filter(|first| first.key().0 <= now)?;
+        let Waiting { packet, damage, size } = first.remove();
+        self.used -= size;
+        while self.held_back.front().is_some_and(|(place, _)| !self.waiting.contains_key(place)) {
+            self.held_back.pop_front();
+        }
+        Some((packet, damage))
+    }
+
+    /// When [`pop`](Self::pop) next has a packet.
+    pub fn poll_timeout(&self) -> Option<Instant> {
+        self.waiting.first_key_value().map(|(&(due, _), _)| due)
+    }
+
+    /// Until when a `rate` that holds for all packets keeps the link busy. A sender that waits for
+    /// that behaves like a slow NIC, and one that does not like a fast NIC before a slow switch.
+    pub fn busy_until(&self) -> Instant {
+        let rates = self.stages.iter().filter(|Stage { armed: Armed { rule, .. }, .. }| {
+            let Aim { direction, from, until, .. } = rule.aim;
+            matches!(rule.action, Action::Rate { .. })
+                && rule.aim == Aim { direction, from, until, ..Aim::default() }
+        });
+        rates.map(|stage| stage.busy_until).max().unwrap_or_default()
+    }
+
+    /// Adds the faults that it has injected so far to `counters`.
+    pub fn count_into(&self, counters: &mut Counters) {
+        for (&name, count) in &self.counts {
+            *counters.faults.entry(name).or_default() += count;
+        }
+    }
+
+    fn decide(&mut self, now: Instant, passage: Passage<'_>) -> Option<Fate> {
+        // Every rule sees every packet, so that what one does never shifts the choices of another.
+        let kind = LazyCell::new(|| Operations::of_packet(passage.packet));
+        let mut strikes = Vec::new();
+        for (index, Stage { armed, .. }) in self.stages.iter_mut().enumerate() {
+            let aim = &armed.rule.aim;
+            if aim.covers_qp(passage.qp)
+                && aim.peer.is_none_or(|peer| peer == passage.peer)
+                && aim.operations.is_none_or(|operations| operations.meets(*kind))
+            {
+                strikes.extend(armed.strikes(now).map(|rng| (index, armed.rule.action, rng)));
+            }
+        }
+
+        if strikes.iter().any(|(_, action, _)| *action == Action::Drop) {
+            self.count("drop", passage);
+            return None;
+        }
+        if self.used + 2 * (passage.packet.len() + BOOKKEEPING) > CAPACITY {
+            self.count("overflow", passage);
+            return None;
+        }
+        let mut fate = Fate { due: now, ..Fate::default() };
+        for (index, action, mut rng) in strikes {
+            self.stages[index].apply(&mut fate, &mut rng, passage);
+            self.count(action.name(), passage);
+        }
+        Some(fate)
+    }
+
+    fn count(&mut self, name: &'static str, Passage { packet, peer, .. }: Passage<'_>) {
+        *self.counts.entry(name).or_default() += 1;
+        let way = if self.direction == Direction::Out { "to" } else { "from" };
+        let header = || Header::parse(packet).map_or_else(|e| e.to_string(), |h| h.0.to_string());
+        match name {
+            "delay" | "jitter" | "rate" => {
+                tracing::trace!("injected {name} {way} {peer}: {}", header());
+            }
+            _ => tracing::debug!("injected {name} {way} {peer}: {}", header()),
+        }
+    }
+
+    fn insert(&mut self, due: Instant, waiting: Waiting<P>) -> Place {
+        self.serial += 1;
+        self.waiting.insert((due, self.serial), waiting);
+        (due, self.serial)
+    }
+
+    /// A packet that is `due` then has passed them. Those that waited for it go right behind it.
+    fn pass_the_held_back(&mut self, due: Instant) {
+        for _ in 0..self.held_back.len() {
+            let Some((place, to_pass)) = self.held_back.pop_front() else { break };
+            if to_pass > 1 {
+                self.held_back.push_back((place, to_pass - 1));
+            } else if let Some(waiting) = self.waiting.remove(&place) {
+                let undisturbed = Instant::ZERO + (place.0 - Instant::ZERO).saturating_sub(HOLD);
+                self.insert(due.clamp(undisturbed, place.0), waiting);
+            }
+        }
+    }
+}
+
+impl Stage {
+    fn apply(&mut self, fate: &mut Fate, rng: &mut Rng, passage: Passage<'_>) {
+        match self.armed.rule.action {
+            Action::Duplicate => fate.duplicated = true,
+            Action::Reorder => fate.to_pass = Some(rng.u8(1..=MOST_TO_PASS)),
+            Action::Corrupt => fate.damage.flip = Some(rng.u32(..)),
+            Action::Ecn => fate.damage.congested = true,
+            Action::Delay(delay) => fate.due = fate.due + delay,
+            // As in a queue, the wait varies and the order stays.
+            Action::Jitter(most) => {
+                self.busy_until = self.busy_until.max(fate.due + most.mul_f64(rng.f64()));
+                fate.due = self.busy_until;
+            }
+            Action::Rate { bits_per_second } => {
+                let nanos = (passage.bits() * 1_000_000_000).div_ceil(bits_per_second);
+                self.busy_until = self.busy_until.max(fate.due) + Duration::from_nanos(nanos);
+                fate.due = self.busy_until;
+            }
+            _ => {}
+        }
+    }
+}
+
+impl<'a> Passage<'a> {
+    /// A packet that has come for `adapter`.
+    pub fn arriving(adapter: &Adapter, envelope: &Envelope, packet: &'a [u8]) -> Self {
+        let number = Header::parse(packet).map_or(Qpn::default(), |(header, _)| header.dest_qp);
+        Self { packet, peer: envelope.src(), qp: adapter.qp_tag(number) }
+    }
+
+    /// What it takes of an Ethernet link.
+    fn bits(&self) -> u64 {
+        let ip_and_udp = if self.peer.is_ipv4() { 28 } else { 48 };
+        8 * (ETHERNET_OVERHEAD + ip_and_udp + self.packet.len() + icrc::LEN) as u64
+    }
+}
+
+impl Damage {
+    /// The traffic class that the packet arrives with, if it was sent with this one.
+    pub fn mark(self, traffic_class: u8) -> u8 {
+        const CONGESTION_EXPERIENCED: u8 = 3;
+        if self.congested { traffic_class | CONGESTION_EXPERIENCED } else { traffic_class }
+    }
+
+    /// Flips the bit, if there is one to flip, in a packet with its ICRC.
+    pub fn corrupt(self, datagram: &mut [u8]) {
+        /// The one byte of the BTH that the ICRC leaves out: a flip there would go unnoticed.
+        const VARIANT: usize = 4;
+        let Some(random) = self.flip.filter(|_| datagram.len() > VARIANT + 1) else { return };
+        let byte = (random / 8) as usize % (datagram.len() - 1);
+        datagram[byte + usize::from(byte >= VARIANT)] ^= 1 << (random % 8);
+    }
+}

@@ -1,0 +1,149 @@
+//! One rule, and how it picks its victims.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use fastrand::Rng;
+use softib_transport::{Instant, QpTag, Status};
+use softib_wire::Qpn;
+
+use super::Faults;
+use super::operations::Operations;
+
+/// One thing that goes wrong. A written rule with several becomes several, with the same aim.
+#[derive(Clone, Debug, PartialEq)]
+pub(super) struct Rule {
+    pub action: Action,
+    /// From 0 to 1, for each thing that the aim covers.
+    pub chance: f64,
+    pub aim: Aim,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(super) enum Action {
+    Drop,
+    Duplicate,
+    Reorder,
+    Corrupt,
+    Ecn,
+    Delay(Duration),
+    Jitter(Duration),
+    Rate { bits_per_second: u64 },
+    Rnr,
+    Fail(Status),
+    FailRegistration,
+    PortDown,
+    DeviceFatal,
+}
+
+/// What a rule applies to. The default is everything, always.
+#[derive(Clone, Debug, Default, PartialEq)]
+pub(super) struct Aim {
+    pub direction: Option<Direction>,
+    pub operations: Option<Operations>,
+    pub ordinals: Option<RangeInclusive<u64>>,
+    pub qpn: Option<Qpn>,
+    pub peer: Option<IpAddr>,
+    pub nth: Option<RangeInclusive<u64>>,
+    pub every: Option<u64>,
+    pub from: Duration,
+    pub until: Option<Duration>,
+}
+
+/// Which way a packet goes, as its device sees it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Direction {
+    /// It is sent.
+    Out,
+    /// It is received.
+    In,
+}
+
+impl Rule {
+    pub(super) fn is_random(&self) -> bool {
+        let by_nature =
+            matches!(self.action, Action::Reorder | Action::Corrupt | Action::Jitter(_));
+        self.chance > 0.0 && (self.chance < 1.0 || by_nature)
+    }
+}
+
+impl Action {
+    pub(super) fn is_on_the_wire(self) -> bool {
+        use Action::*;
+        !matches!(self, Rnr | Fail(_) | FailRegistration | PortDown | DeviceFatal)
+    }
+
+    /// Its name among the [counters](softib_transport::Counters::faults).
+    pub(super) fn name(self) -> &'static str {
+        match self {
+            Self::Drop => "drop",
+            Self::Duplicate => "duplicate",
+            Self::Reorder => "reorder",
+            Self::Corrupt => "corrupt",
+            Self::Ecn => "ecn",
+            Self::Delay(_) => "delay",
+            Self::Jitter(_) => "jitter",
+            Self::Rate { .. } => "rate",
+            Self::Rnr => "rnr",
+            Self::Fail(_) => "fail",
+            Self::FailRegistration => "fail_reg",
+            Self::PortDown => "port_down",
+            Self::DeviceFatal => "device_fatal",
+        }
+    }
+}
+
+impl Aim {
+    pub(super) fn covers_qp(&self, qp: QpTag) -> bool {
+        self.qpn.is_none_or(|qpn| qpn == qp.number)
+            && self.ordinals.as_ref().is_none_or(|ordinals| ordinals.contains(&qp.ordinal))
+    }
+}
+
+/// A rule at work on one sequence of packets or requests.
+pub(super) struct Armed {
+    pub rule: Rule,
+    pub from: Instant,
+    pub until: Option<Instant>,
+    rng: Rng,
+    matches: u64,
+}
+
+impl Armed {
+    /// Arms every rule, each with random numbers of its own, which differ by `direction`.
+    pub(super) fn all(
+        faults: &Faults,
+        start: Instant,
+        seed: u64,
+        direction: Direction,
+    ) -> impl Iterator<Item = Self> {
+        let mut seeds = Rng::with_seed(seed);
+        faults.rules.iter().map(move |rule| Self {
+            from: start + rule.aim.from,
+            until: rule.aim.until.map(|until| start + until),
+            rng: Rng::with_seed([seeds.u64(..), seeds.u64(..)][direction as usize]),
+            matches: 0,
+            rule: rule.clone(),
+        })
+    }
+
+    pub(super) fn is_in_force(&self, now: Instant) -> bool {
+        self.from <= now && self.until.is_none_or(|until| now < until)
+    }
+
+    /// Meets the next thing of the kind that it aims at. If it strikes, it returns the source of
+    /// any further choices about that thing.
+    pub(super) fn strikes(&mut self, now: Instant) -> Option<Rng> {
+        // One draw each, in force or not, so that no choice depends on when earlier things came.
+        let mut rng = self.rng.fork();
+        if !self.is_in_force(now) {
+            return None;
+        }
+        self.matches += 1;
+        let Rule { chance, aim, .. } = &self.rule;
+        let is_due = aim.nth.as_ref().is_none_or(|nth| nth.contains(&self.matches))
+            && aim.every.is_none_or(|every| self.matches.is_multiple_of(every));
+        (is_due && rng.f64() < *chance).then_some(rng)
+    }
+}

@@ -1,0 +1,189 @@
+//! What stands after an equals sign.
+
+use std::net::IpAddr;
+use std::ops::RangeInclusive;
+use std::time::Duration;
+
+use softib_transport::Status;
+use softib_wire::{Gid, Qpn};
+
+use super::error::Mistake;
+
+pub(super) type Parsed<'a, T> = Result<T, Mistake<'a>>;
+
+/// The names of `enum ibv_wc_status`, but for success and those of the RD service.
+const STATUSES: &[(&str, Status)] = &[
+    ("loc-len", Status::LocalLength),
+    ("loc-qp-op", Status::LocalQpOperation),
+    ("loc-prot", Status::LocalProtection),
+    ("wr-flush", Status::Flushed),
+    ("mw-bind", Status::WindowBind),
+    ("bad-resp", Status::BadResponse),
+    ("loc-access", Status::LocalAccess),
+    ("rem-inv-req", Status::RemoteInvalidRequest),
+    ("rem-access", Status::RemoteAccess),
+    ("rem-op", Status::RemoteOperation),
+    ("retry-exc", Status::RetryExceeded),
+    ("rnr-retry-exc", Status::RnrRetryExceeded),
+    ("rem-abort", Status::RemoteAborted),
+    ("fatal", Status::Fatal),
+    ("resp-timeout", Status::ResponseTimeout),
+    ("general", Status::General),
+];
+
+const STATUSES_IN_FULL: &[(&str, Status)] = &[
+    ("local-length", Status::LocalLength),
+    ("local-qp-operation", Status::LocalQpOperation),
+    ("local-protection", Status::LocalProtection),
+    ("flushed", Status::Flushed),
+    ("window-bind", Status::WindowBind),
+    ("bad-response", Status::BadResponse),
+    ("local-access", Status::LocalAccess),
+    ("remote-invalid-request", Status::RemoteInvalidRequest),
+    ("remote-access", Status::RemoteAccess),
+    ("remote-operation", Status::RemoteOperation),
+    ("retry-exceeded", Status::RetryExceeded),
+    ("rnr-retry-exceeded", Status::RnrRetryExceeded),
+    ("remote-aborted", Status::RemoteAborted),
+    ("response-timeout", Status::ResponseTimeout),
+];
+
+/// Finds `word` among `names`, or else suggests the nearest. `what` says what they are names of.
+pub(super) fn named<'a, T>(
+    word: &'a str,
+    what: &str,
+    names: impl Iterator<Item = (&'static str, T)> + Clone,
+) -> Parsed<'a, T> {
+    look_up(word, &normal(word), what, names)
+}
+
+/// Case does not matter, and `_` is as good as `-`.
+pub(super) fn normal(word: &str) -> String {
+    word.to_ascii_lowercase().replace('_', "-")
+}
+
+fn look_up<'a, T>(
+    word: &'a str,
+    key: &str,
+    what: &str,
+    names: impl Iterator<Item = (&'static str, T)> + Clone,
+) -> Parsed<'a, T> {
+    if let Some((_, value)) = names.clone().find(|(name, _)| *name == key) {
+        return Ok(value);
+    }
+    let names: Vec<_> = names.map(|(name, _)| name).collect();
+    let distance = |name: &&&str| strsim::osa_distance(key, name);
+    let misspelt = names.iter().min_by_key(distance).filter(|n| distance(n) <= n.len().div_ceil(4));
+    let is_part = |name: &&&str| key.len() >= 3 && (name.starts_with(key) || name.ends_with(key));
+    let advice = match misspelt.or_else(|| names.iter().find(is_part)) {
+        Some(name) => format!("did you mean `{name}`?"),
+        None => format!("there are {}", names.join(", ")),
+    };
+    Err(Mistake::new(word, format!("`{word}` is not {what}; {advice}")))
+}
+
+/// `IBV_WC_RETRY_EXC_ERR`, `retry-exc`, `retry-exceeded` or `12`.
+pub(super) fn status(word: &str) -> Parsed<'_, Status> {
+    if let Some(&(_, status)) = STATUSES.iter().find(|(_, of)| word.parse() == Ok(*of as u32)) {
+        return Ok(status);
+    }
+    let key = normal(word);
+    let key = key.trim_start_matches("ibv-wc-").trim_end_matches("-err");
+    let names = STATUSES.iter().chain(STATUSES_IN_FULL).copied();
+    look_up(word, key, "a status that a request can fail with", names)
+}
+
+/// A percentage, as a number from 0 to 1.
+pub(super) fn chance(word: &str) -> Parsed<'_, f64> {
+    let problem = match number_and_unit(word) {
+        Some((percent @ ..=100.0, "%")) => return Ok(percent / 100.0),
+        Some((0.0, "")) => return Ok(0.0),
+        Some((fraction @ ..1.0, "")) => {
+            format!("a chance is a percentage; did you mean `{}%`?", (fraction * 100.0) as f32)
+        }
+        Some((..=100.0, "")) => format!("a chance is a percentage; did you mean `{word}%`?"),
+        _ => format!("`{word}` is not a chance from 0% to 100%"),
+    };
+    Err(Mistake::new(word, problem))
+}
+
+pub(super) fn duration(word: &str, longest: Duration) -> Parsed<'_, Duration> {
+    let units = [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("ms", 1e6), ("s", 1e9), ("min", 60e9)];
+    let duration = Duration::from_nanos(quantity(word, "time", "ms", &units)?);
+    if duration > longest {
+        return Err(Mistake::new(word, format!("the longest that this can be is {longest:?}")));
+    }
+    Ok(duration)
+}
+
+/// Bits per second.
+pub(super) fn rate(word: &str) -> Parsed<'_, u64> {
+    let units = [("bit", 1.0), ("kbit", 1e3), ("mbit", 1e6), ("gbit", 1e9), ("tbit", 1e12)];
+    match quantity(word.strip_suffix("/s").unwrap_or(word), "rate", "gbit", &units)? {
+        ..1000 => Err(Mistake::new(word, "the lowest rate is 1kbit")),
+        rate => Ok(rate),
+    }
+}
+
+/// A whole number from 1.
+pub(super) fn count(word: &str) -> Parsed<'_, u64> {
+    match word.parse() {
+        Ok(0) => Err(Mistake::new(word, "counting starts at 1")),
+        Ok(count) => Ok(count),
+        Err(_) => Err(Mistake::new(word, format!("`{word}` is not a whole number"))),
+    }
+}
+
+/// `3`, `3..5` with both ends included, `3..` or `..5`.
+pub(super) fn counts(word: &str) -> Parsed<'_, RangeInclusive<u64>> {
+    let (first, last) = match word.split_once("..") {
+        Some((first, last)) => (first, last.strip_prefix('=').unwrap_or(last)),
+        None if word.contains('-') => {
+            return Err(Mistake::new(word, "a range is written as in `3..5`"));
+        }
+        None => (word, word),
+    };
+    let end = |word, open| if str::is_empty(word) { Ok(open) } else { count(word) };
+    let range = end(first, 1)?..=end(last, u64::MAX)?;
+    if range.is_empty() {
+        return Err(Mistake::new(word, "the range ends before it starts"));
+    }
+    Ok(range)
+}
+
+pub(super) fn qpn(word: &str) -> Parsed<'_, Qpn> {
+    let number = word.strip_prefix("0x").map_or(word.parse(), |hex| u32::from_str_radix(hex, 16));
+    let qpn = number.ok().filter(|&number| number <= Qpn::MULTICAST.get()).map(Qpn::truncate);
+    qpn.ok_or_else(|| Mistake::new(word, format!("`{word}` is not a QP number, such as 0x1a2b")))
+}
+
+pub(super) fn address(word: &str) -> Parsed<'_, IpAddr> {
+    let address = word.parse::<IpAddr>().map(|address| Gid::from(address).ip());
+    address.map_err(|_| Mistake::new(word, format!("`{word}` is not an IP address")))
+}
+
+/// A number with one of `units`, each of which comes with its multiplier.
+fn quantity<'a>(
+    word: &'a str,
+    what: &str,
+    usual: &str,
+    units: &[(&'static str, f64)],
+) -> Parsed<'a, u64> {
+    match number_and_unit(word) {
+        None => Err(Mistake::new(word, format!("`{word}` is not a {what}, such as 2{usual}"))),
+        Some((0.0, "")) => Ok(0),
+        Some((_, "")) => {
+            Err(Mistake::new(word, format!("a {what} needs a unit; did you mean `{word}{usual}`?")))
+        }
+        Some((number, unit)) => {
+            let multiplier = named(unit, &format!("a unit of {what}"), units.iter().copied())?;
+            Ok((number * multiplier).round() as u64)
+        }
+    }
+}
+
+/// The number is never negative, and never NaN.
+fn number_and_unit(word: &str) -> Option<(f64, &str)> {
+    let unit = word.trim_start_matches(|c: char| c.is_ascii_digit() || c == '.');
+    Some((word[..word.len() - unit.len()].parse().ok()?, unit.trim_start()))
+}

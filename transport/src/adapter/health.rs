@@ -1,0 +1,94 @@
+//! A port that goes down, and a device that dies.
+
+use softib_wire::{Packet, Qpn};
+
+use super::Adapter;
+use crate::{Error, Event, Health, Instant, QpChange, QpState, QpTag, Route, Saboteur, Sink};
+
+impl Adapter {
+    /// Has `saboteur` decide what fails from now on, in place of any before it.
+    pub fn set_saboteur(&mut self, now: Instant, saboteur: Option<Box<dyn Saboteur>>) {
+        self.shared.saboteur = saboteur;
+        self.update_health(now);
+    }
+
+    /// Whether it works.
+    pub fn health(&self) -> Health {
+        self.health
+    }
+
+    /// How a [`Saboteur`] knows the queue pair with this number.
+    pub fn qp_tag(&self, number: Qpn) -> QpTag {
+        self.qps.get(&number).map_or(QpTag { number, ordinal: 0 }, |qp| qp.tag())
+    }
+
+    pub(super) fn check_alive(&self) -> Result<(), Error> {
+        if self.health == Health::Fatal { Err(Error::DeviceFatal) } else { Ok(()) }
+    }
+
+    pub(super) fn check_registration(&mut self) -> Result<(), Error> {
+        self.check_alive()?;
+        if self.shared.saboteur.as_mut().is_some_and(|saboteur| saboteur.fails_registration()) {
+            self.shared.counters.count_fault("fail_reg");
+            return Err(Error::RegistrationSabotaged);
+        }
+        Ok(())
+    }
+
+    pub(super) fn update_health(&mut self, now: Instant) {
+        let saboteur = self.shared.saboteur.as_mut();
+        let health = saboteur.map_or(Health::Active, |saboteur| saboteur.handle_timeout(now));
+        if health == self.health || self.health == Health::Fatal {
+            return;
+        }
+        self.health = health;
+        self.shared.events.push_back(Event::Health(health));
+        match health {
+            Health::Active => tracing::debug!("the port is active again"),
+            Health::PortDown => {
+                tracing::debug!("injected port_down");
+                self.shared.counters.count_fault("port_down");
+            }
+            Health::Fatal => {
+                tracing::debug!("injected device_fatal");
+                self.shared.counters.count_fault("device_fatal");
+                self.flush_all(now);
+            }
+        }
+    }
+
+    fn flush_all(&mut self, now: Instant) {
+        let mut tags: Vec<_> = self.qps.values().map(|qp| qp.tag()).collect();
+        tags.sort_unstable_by_key(|tag| tag.ordinal);
+        for QpTag { number, .. } in tags {
+            // Only a queue pair in RESET can refuse, and it has nothing to flush.
+            let _ = self.modify_qp(now, number, &QpChange::to(QpState::Error));
+        }
+    }
+}
+
+/// What a port that is down sends into. It takes as many packets as a link would in one go.
+pub(super) struct Unplugged {
+    scratch: [u8; Packet::MAX_LEN],
+    room: u32,
+}
+
+impl Unplugged {
+    pub(super) fn new() -> Self {
+        Self { scratch: [0; Packet::MAX_LEN], room: 64 }
+    }
+}
+
+impl Sink for Unplugged {
+    fn has_room(&self) -> bool {
+        self.room > 0
+    }
+
+    fn reserve(&mut self, len: usize) -> &mut [u8] {
+        &mut self.scratch[..len]
+    }
+
+    fn commit(&mut self, _: &Route, _: usize) {
+        self.room -= 1;
+    }
+}
