@@ -92,7 +92,7 @@ impl Host {
     pub fn await_cm_listener(self, server: &mut Process, port: u16) {
         let check = match self {
             Self::Rxe(_) => format!("rdma resource show cm_id | grep -q 'LISTEN.*:{port} '"),
-            _ => format!("grep -q '@softib.*{port}' /proc/net/unix"),
+            _ => format!("grep -q '@softib/.*/{port}/' /proc/net/unix"),
         };
         self.await_check(server, &check);
     }

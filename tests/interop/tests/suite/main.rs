@@ -3,6 +3,7 @@
 //! Each test is `#[ignore = "needs tests/interop/run"]`, and has `rxe` in its path if and only if
 //! it needs the lab.
 
+mod cm;
 mod example;
 mod lab;
 mod programs;
