@@ -1,5 +1,6 @@
 //! The settings of a device.
 
+use std::ffi::OsString;
 use std::net::IpAddr;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::str::FromStr;
@@ -51,21 +52,27 @@ impl Default for Config {
 impl Config {
     /// The defaults, changed by the `SOFTIB_*` variables that are set and not empty.
     pub fn from_env() -> Result<Self> {
+        Self::from_variables(|name| std::env::var_os(name))
+    }
+
+    /// Like [`from_env`](Self::from_env), with the variables' values from `lookup`.
+    pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
+        let env = Variables(&lookup);
         let mut config = Self::default();
-        if let Some(addr) = variable::<IpAddr>("SOFTIB_ADDR", "an IPv4 or IPv6 address")? {
+        if let Some(addr) = env.get::<IpAddr>("SOFTIB_ADDR", "an IPv4 or IPv6 address")? {
             config.addr = Some(Gid::from(addr).ip());
         }
-        if let Some(port) = variable::<NonZeroU16>("SOFTIB_PORT", "a port from 1 to 65535")? {
+        if let Some(port) = env.get::<NonZeroU16>("SOFTIB_PORT", "a port from 1 to 65535")? {
             config.port = port.get();
         }
-        if let Some(Switch(on)) = variable("SOFTIB_GSO", Switch::EXPECTED)? {
+        if let Some(Switch(on)) = env.get("SOFTIB_GSO", Switch::EXPECTED)? {
             config.gso = on;
         }
-        if let Some(Switch(on)) = variable("SOFTIB_WINDOW", Switch::EXPECTED)? {
+        if let Some(Switch(on)) = env.get("SOFTIB_WINDOW", Switch::EXPECTED)? {
             config.window = on;
         }
         if let Some(scale) =
-            variable::<NonZeroU32>("SOFTIB_TIMEOUT_SCALE", "a whole number from 1")?
+            env.get::<NonZeroU32>("SOFTIB_TIMEOUT_SCALE", "a whole number from 1")?
         {
             config.timeout_scale = scale.get();
         }
@@ -73,11 +80,15 @@ impl Config {
     }
 }
 
-fn variable<T: FromStr>(name: &'static str, expected: &'static str) -> Result<Option<T>> {
-    let value = std::env::var_os(name).unwrap_or_default().to_string_lossy().into_owned();
-    match value.trim() {
-        "" => Ok(None),
-        text => text.parse().map(Some).map_err(|_| Error::Setting { name, value, expected }),
+struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
+
+impl Variables<'_> {
+    fn get<T: FromStr>(&self, name: &'static str, expected: &'static str) -> Result<Option<T>> {
+        let value = self.0(name).unwrap_or_default().to_string_lossy().into_owned();
+        match value.trim() {
+            "" => Ok(None),
+            text => text.parse().map(Some).map_err(|_| Error::Setting { name, value, expected }),
+        }
     }
 }
 

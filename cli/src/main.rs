@@ -1,5 +1,6 @@
 //! The `softib` command.
 
+mod bench;
 mod doctor;
 mod environment;
 mod libraries;
@@ -26,6 +27,8 @@ enum Command {
     Env(environment::Args),
     /// Check what this host offers a device, and say what to do about each problem
     Doctor(doctor::Args),
+    /// Measure and check transfers between two processes, here or on two hosts
+    Bench(bench::Args),
 }
 
 fn main() -> ExitCode {
@@ -33,6 +36,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Env(args) => environment::main(args),
         Command::Doctor(args) => doctor::main(args),
+        Command::Bench(args) => bench::main(args),
     };
     result.unwrap_or_else(|error| {
         eprintln!("softib: {error:#}");

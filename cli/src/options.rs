@@ -2,8 +2,6 @@
 
 use std::net::IpAddr;
 
-use softib::Config;
-
 /// Each option has a `SOFTIB_*` variable, which holds unless the option is given.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Device options")]
@@ -33,14 +31,11 @@ pub struct DeviceOptions {
 
 impl DeviceOptions {
     /// The settings for a device in this process.
-    pub fn config(&self) -> softib::Result<Config> {
-        let mut config = Config::from_env()?;
-        config.addr = self.addr.map(|addr| addr.to_canonical()).or(config.addr);
-        config.port = self.port.unwrap_or(config.port);
-        config.timeout_scale = self.timeout_scale.unwrap_or(config.timeout_scale);
-        config.gso &= !self.no_gso;
-        config.window &= !self.no_window;
-        Ok(config)
+    pub fn config(&self) -> softib::Result<softib::Config> {
+        softib::Config::from_variables(|wanted| {
+            let given = self.variables().find(|(name, _)| *name == wanted);
+            given.map(|(_, value)| value.into()).or_else(|| std::env::var_os(wanted))
+        })
     }
 
     /// The variables that pass the given options on to another process.

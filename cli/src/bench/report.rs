@@ -1,0 +1,100 @@
+//! The result of one measurement, as a row of a table or as JSON.
+
+use std::io::{self, Write};
+use std::time::Duration;
+
+use hdrhistogram::Histogram;
+use serde::Serialize;
+use softib::Mtu;
+
+use super::plan::{Operation, Plan};
+
+#[derive(Serialize)]
+pub struct Report {
+    operation: Operation,
+    size: u32,
+    mtu: u32,
+    qps: u32,
+    seconds: f64,
+    messages: u64,
+    messages_per_s: f64,
+    /// Payload only.
+    gbit_per_s: f64,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    round_trip_us: Option<RoundTrips>,
+    /// By both ends.
+    pub retransmitted_packets: u64,
+    pub verified: bool,
+}
+
+#[derive(Serialize)]
+struct RoundTrips {
+    median: f64,
+    p99: f64,
+}
+
+impl Report {
+    pub fn new(
+        plan: Plan,
+        mtu: Mtu,
+        messages: u64,
+        elapsed: Duration,
+        nanos: &Histogram<u64>,
+    ) -> Self {
+        let messages_per_s = messages as f64 / elapsed.as_secs_f64();
+        let micros = |quantile| nanos.value_at_quantile(quantile) as f64 / 1e3;
+        Self {
+            operation: plan.operation,
+            size: plan.size,
+            mtu: mtu.bytes(),
+            qps: plan.qps,
+            seconds: elapsed.as_secs_f64(),
+            messages,
+            messages_per_s,
+            gbit_per_s: messages_per_s * f64::from(plan.size) * 8.0 / 1e9,
+            round_trip_us: plan
+                .latency
+                .then(|| RoundTrips { median: micros(0.5), p99: micros(0.99) }),
+            retransmitted_packets: 0,
+            verified: false,
+        }
+    }
+
+    pub fn write_row(&self, out: &mut impl Write, with_heading: bool) -> io::Result<()> {
+        let (headings, figures) = match &self.round_trip_us {
+            Some(trips) => (
+                ["median µs", "99% µs"],
+                [format!("{:.1}", trips.median), format!("{:.1}", trips.p99)],
+            ),
+            None => (
+                ["Gb/s", "messages/s"],
+                [format!("{:.2}", self.gbit_per_s), format!("{:.0}", self.messages_per_s)],
+            ),
+        };
+        let mut row = |[a, b, c, d, e, f, g, h]: [&str; 8]| {
+            writeln!(out, "{a:<9} {b:>10} {c:>5} {d:>5} {e:>10} {f:>11} {g:>14}  {h}")
+        };
+        if with_heading {
+            row([
+                "operation",
+                "bytes",
+                "MTU",
+                "QPs",
+                headings[0],
+                headings[1],
+                "retransmitted",
+                "data",
+            ])?;
+        }
+        row([
+            &format!("{:?}", self.operation).to_lowercase(),
+            &self.size.to_string(),
+            &self.mtu.to_string(),
+            &self.qps.to_string(),
+            &figures[0],
+            &figures[1],
+            &self.retransmitted_packets.to_string(),
+            if self.verified { "verified" } else { "WRONG" },
+        ])
+    }
+}
