@@ -1,0 +1,52 @@
+//! The classic libpcap format.
+
+use std::time::Duration;
+
+use super::{MAX_RECORD, Order, Record, Sink, Source, Stop};
+use crate::link::LinkType;
+
+const FILE_HEADER_LEN: usize = 24;
+
+/// What a file's magic number says about it.
+#[derive(Clone, Copy)]
+pub struct Flavor {
+    order: Order,
+    nanos_per_tick: u64,
+    record_header_len: usize,
+}
+
+impl Flavor {
+    pub fn of(start: &[u8]) -> Option<Self> {
+        let magic = start.get(..4)?;
+        [Order::Little, Order::Big].into_iter().find_map(|order| {
+            let (nanos_per_tick, record_header_len) = match order.u32(magic, 0) {
+                0xa1b2_c3d4 => (1000, 16),
+                0xa1b2_3c4d => (1, 16),
+                // The "modified" format of some routers.
+                0xa1b2_cd34 => (1000, 24),
+                _ => return None,
+            };
+            Some(Self { order, nanos_per_tick, record_header_len })
+        })
+    }
+}
+
+pub(super) fn read(source: &mut Source<'_>, flavor: Flavor, sink: Sink<'_>) -> Result<(), Stop> {
+    let Flavor { order, nanos_per_tick, record_header_len } = flavor;
+    if source.peek(FILE_HEADER_LEN)?.len() < FILE_HEADER_LEN {
+        return Err(Stop::format("the file ends inside its pcap header"));
+    }
+    // The upper half tells of an FCS, which the IP length leaves out anyway.
+    let link = LinkType::Numbered(order.u32(source.next(FILE_HEADER_LEN)?, 20) as u16);
+    while !source.at_end()? {
+        let header = source.next(record_header_len)?;
+        let time = Duration::from_secs(order.u32(header, 0).into())
+            + Duration::from_nanos(u64::from(order.u32(header, 4)) * nanos_per_tick);
+        let len = order.u32(header, 8) as usize;
+        if len > MAX_RECORD {
+            return Err(Stop::Damaged(format!("a record claims a length of {len} bytes")));
+        }
+        sink(Record { time: Some(time), link, interface: 0, bytes: source.next(len)? })?;
+    }
+    Ok(())
+}

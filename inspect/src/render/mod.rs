@@ -1,0 +1,114 @@
+//! A report for people: as text, and as a page.
+
+mod html;
+mod svg;
+mod text;
+
+use std::fmt::{self, Display, Formatter};
+
+use crate::units::Count;
+use crate::{Endpoint, Finding, Kind, Severity, Traffic, Transport};
+
+impl Display for Endpoint {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        match self.qpn {
+            Some(qpn) => write!(f, "{} QP {qpn}", self.address),
+            None => self.address.fmt(f),
+        }
+    }
+}
+
+impl Display for Transport {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Rc => "RC",
+            Self::Uc => "UC",
+            Self::Ud => "UD",
+            Self::Xrc => "XRC",
+            Self::Cm => "CM",
+            Self::Cnp => "CNP",
+        })
+    }
+}
+
+impl Display for Kind {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Loss => "loss",
+            Self::Retransmission => "retransmission",
+            Self::RetryStorm => "retry storm",
+            Self::RnrNak => "RNR NAK",
+            Self::Nak => "NAK",
+            Self::PsnMismatch => "PSN mismatch",
+            Self::MtuMismatch => "MTU mismatch",
+            Self::Stall => "stall",
+            Self::Unfinished => "unfinished message",
+            Self::Reordering => "reordering",
+            Self::Duplicate => "duplicate",
+            Self::CaptureGap => "capture gap",
+            Self::CmReject => "CM reject",
+            Self::CmTimeout => "CM timeout",
+            Self::BadIcrc => "bad ICRC",
+            Self::Malformed => "malformed packet",
+        })
+    }
+}
+
+impl Display for Severity {
+    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Note => "note",
+            Self::Warning => "warning",
+            Self::Error => "error",
+        })
+    }
+}
+
+/// `frames 3, 6, 7`, cut short if there are many.
+fn frames(finding: &Finding) -> String {
+    let shown = &finding.frames[..finding.frames.len().min(8)];
+    let list = shown.iter().map(u64::to_string).collect::<Vec<_>>().join(", ");
+    match shown {
+        [.., last] if *last != finding.last_frame => {
+            format!("frames {list} … {}", finding.last_frame)
+        }
+        [_] => format!("frame {list}"),
+        _ => format!("frames {list}"),
+    }
+}
+
+/// The operations that an end requested, such as `2 SENDs`.
+fn operations(traffic: &Traffic) -> Vec<String> {
+    let Traffic { sends, writes, reads, atomics, flushes, .. } = *traffic;
+    counts([
+        (sends, "SEND"),
+        (writes, "WRITE"),
+        (reads, "READ"),
+        (atomics, "atomic"),
+        (flushes, "FLUSH request"),
+    ])
+}
+
+/// The signs of trouble or congestion in what an end sent.
+fn symptoms(traffic: &Traffic) -> Vec<String> {
+    let Traffic { retransmitted, naks, cnps, ecn_marked, .. } = *traffic;
+    counts([
+        (retransmitted, "retransmission"),
+        (naks, "NAK"),
+        (cnps, "CNP"),
+        (ecn_marked, "ECN mark"),
+    ])
+}
+
+fn counts<const N: usize>(all: [(u64, &'static str); N]) -> Vec<String> {
+    all.iter().filter(|it| it.0 != 0).map(|&(count, noun)| Count(count, noun).to_string()).collect()
+}
+
+/// The connections that carried most, in their order of appearance.
+fn busiest(connections: &[crate::Connection], limit: usize) -> Vec<&crate::Connection> {
+    let mut busiest: Vec<_> = connections.iter().collect();
+    busiest.sort_by_key(|it| std::cmp::Reverse(it.a_to_b.packets + it.b_to_a.packets));
+    busiest.truncate(limit);
+    busiest.sort_by_key(|it| it.first_frame);
+    busiest
+}

@@ -1,0 +1,208 @@
+//! What a capture turned out to hold. The field names are also those of the JSON form.
+
+use std::net::IpAddr;
+use std::time::Duration;
+
+use serde::{Serialize, Serializer};
+use softib_wire::Qpn;
+
+use crate::analysis::trace::{Ladder, Plot};
+
+/// The result of reading a capture. It displays as the text that `softib inspect` prints.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Report {
+    /// `pcap`, `pcapng` or `hex dump`.
+    pub format: &'static str,
+    /// Frames of any kind.
+    pub frames: u64,
+    /// RoCEv2 packets. A GSO batch is one frame and many packets.
+    pub packets: u64,
+    /// Packets whose ICRC is wrong.
+    pub bad_icrc: u64,
+    /// Packets whose ICRC could not be checked, as when a snap length cut it off.
+    pub unchecked_icrc: u64,
+    /// The time from the first frame to the last.
+    #[serde(serialize_with = "seconds")]
+    pub duration: Duration,
+    /// What kept the capture from being read or analysed in full.
+    pub warnings: Vec<String>,
+    /// The connections, in order of appearance.
+    pub connections: Vec<Connection>,
+    /// What went wrong, in order of appearance.
+    pub findings: Vec<Finding>,
+    #[serde(skip)]
+    pub(crate) plots: Vec<Plot>,
+}
+
+/// Two queue pairs that talk to each other or, for datagrams, a host and a queue pair.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Connection {
+    /// The service.
+    pub transport: Transport,
+    /// The end that sent first.
+    pub a: Endpoint,
+    /// The other end.
+    pub b: Endpoint,
+    /// Several queue pairs had the same PSNs, so these two were paired by their order.
+    pub pairing_guessed: bool,
+    /// The path MTU in bytes, if a full packet or a connection request shows it.
+    pub mtu: Option<u32>,
+    /// The number of its first frame.
+    pub first_frame: u64,
+    /// The time from its first packet to its last.
+    #[serde(serialize_with = "seconds")]
+    pub duration: Duration,
+    /// What `a` sent.
+    pub a_to_b: Traffic,
+    /// What `b` sent.
+    pub b_to_a: Traffic,
+}
+
+/// One end of a connection.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+pub struct Endpoint {
+    /// The host.
+    pub address: IpAddr,
+    /// The queue pair. Packets name only their destination, so a silent peer leaves it unknown.
+    #[serde(serialize_with = "number")]
+    pub qpn: Option<Qpn>,
+}
+
+/// The service that a connection uses.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "UPPERCASE")]
+#[non_exhaustive]
+pub enum Transport {
+    /// Reliable connection.
+    Rc,
+    /// Unreliable connection.
+    Uc,
+    /// Unreliable datagram.
+    Ud,
+    /// Extended reliable connection.
+    Xrc,
+    /// The connection manager's datagrams on QP 1.
+    Cm,
+    /// Only congestion notifications were seen.
+    Cnp,
+}
+
+/// What one end sent. A retransmitted operation or byte counts once.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Packets of any kind.
+    pub packets: u64,
+    /// SEND messages.
+    pub sends: u64,
+    /// RDMA WRITEs.
+    pub writes: u64,
+    /// RDMA READ requests.
+    pub reads: u64,
+    /// Atomic requests.
+    pub atomics: u64,
+    /// FLUSH requests.
+    pub flushes: u64,
+    /// The payload of SENDs, WRITEs and READ responses.
+    pub bytes: u64,
+    /// `bytes` over the connection's duration, in bits per second.
+    pub goodput: Option<f64>,
+    /// Packets that had been sent before.
+    pub retransmitted: u64,
+    /// NAKs, those for RNR included.
+    pub naks: u64,
+    /// Congestion notifications.
+    pub cnps: u64,
+    /// Packets that a switch marked as having met congestion.
+    pub ecn_marked: u64,
+}
+
+/// All events of one kind and cause from one host to another.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Finding {
+    /// What happened.
+    pub kind: Kind,
+    /// How much it matters.
+    pub severity: Severity,
+    /// The first event in plain words, and how often it recurred.
+    pub message: String,
+    /// The first 32 frames that show it, numbered as in Wireshark.
+    pub frames: Vec<u64>,
+    /// The last frame that shows it.
+    pub last_frame: u64,
+    /// The time of the first event, since the capture's first frame.
+    #[serde(serialize_with = "seconds")]
+    pub time: Duration,
+    /// How many events there were.
+    pub count: u64,
+    /// How many queue pairs they were spread over.
+    pub queue_pairs: u64,
+    /// The requester, or the sender, in the first event.
+    pub from: Endpoint,
+    /// Its peer.
+    pub to: Endpoint,
+    #[serde(skip)]
+    pub(crate) ladder: Option<Ladder>,
+}
+
+/// What a finding is about.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kind {
+    /// A sequence NAK, or a gap in the PSNs that the receiver saw too.
+    Loss,
+    /// A requester went back without a NAK.
+    Retransmission,
+    /// A requester sent the same PSN three times or more, and never got further.
+    RetryStorm,
+    /// The responder had no receive posted.
+    RnrNak,
+    /// The responder refused a request for good.
+    Nak,
+    /// The responder expects a PSN that the requester is nowhere near.
+    PsnMismatch,
+    /// The two ends use different path MTUs.
+    MtuMismatch,
+    /// Nothing moved for a long time, though work was outstanding.
+    Stall,
+    /// The capture ends inside a message whose sender has gone quiet.
+    Unfinished,
+    /// Packets arrived out of order.
+    Reordering,
+    /// A request appears twice, too soon for a retransmission.
+    Duplicate,
+    /// The capture lacks packets that the receiver got.
+    CaptureGap,
+    /// The connection manager refused a connection or a lookup.
+    CmReject,
+    /// The connection manager had to repeat a message.
+    CmTimeout,
+    /// The ICRC is wrong.
+    BadIcrc,
+    /// A packet to the RoCEv2 port is not valid RoCEv2.
+    Malformed,
+}
+
+/// How much a finding matters.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Severity {
+    /// It may be only the way the capture was taken.
+    Note,
+    /// It cost time.
+    Warning,
+    /// Something failed, or was not seen to recover.
+    Error,
+}
+
+fn seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    time.as_secs_f64().serialize(serializer)
+}
+
+fn number<S: Serializer>(qpn: &Option<Qpn>, serializer: S) -> Result<S::Ok, S::Error> {
+    qpn.map(Qpn::get).serialize(serializer)
+}
