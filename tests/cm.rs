@@ -55,6 +55,33 @@ fn each_port_leads_to_its_own_device() {
 }
 
 #[test]
+fn either_localhost_reaches_a_listener_on_the_other() {
+    for (bound, asked, seen) in [("0.0.0.0:0", "::1", "127.0.0.1"), ("[::1]:0", "127.0.0.1", "::1")]
+    {
+        let server = listener(&device(), bound);
+        let (client, request) = connect(&device(), at(asked, &server), &server);
+        assert_eq!(client.peer_addr(), Some(at(asked, &server)));
+        assert_eq!(request.local_addr(), Some(at(seen, &server)));
+        assert_eq!(request.peer_addr(), Some(at(seen, &client)));
+    }
+}
+
+#[test]
+fn a_client_can_await_a_listener_that_is_late() {
+    let (server, client) = (id(&device()), id(&device()));
+    let address = server.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    client.set_options(Options { await_listener: true, ..Options::default() });
+    client.resolve(None, address).unwrap();
+    client.connect(&terms()).unwrap();
+    while server.device().counters().unwrap().packets_sent == 0 {
+        std::thread::yield_now();
+    }
+    server.listen(0).unwrap();
+    let _request = accept(&server);
+    assert!(matches!(next(&client), Event::Accepted(_)));
+}
+
+#[test]
 fn a_device_can_connect_to_itself() {
     let server = listener(&device(), "127.0.0.1:0");
     let (client, request) = connect(server.device(), at("127.0.0.1", &server), &server);

@@ -271,7 +271,7 @@ pub(super) fn is_localhost(ip: IpAddr) -> bool {
     ip == localhost_like(ip)
 }
 
-fn localhost_like(ip: IpAddr) -> IpAddr {
+pub(super) fn localhost_like(ip: IpAddr) -> IpAddr {
     if ip.is_ipv4() { Ipv4Addr::LOCALHOST.into() } else { Ipv6Addr::LOCALHOST.into() }
 }
 

@@ -13,6 +13,7 @@
 
 mod attributes;
 mod binding;
+mod connect;
 mod error;
 mod host;
 mod id;
@@ -44,6 +45,8 @@ pub struct Options {
     pub reuse_address: bool,
     /// Keeps the wildcard `::` from covering IPv4 too.
     pub ipv6_only: bool,
+    /// When nothing listens, asks three more times within half a second before it says so.
+    pub await_listener: bool,
 }
 
 /// News of an [`Id`]. Private data arrives padded with zeros, as its length is not sent.

@@ -1,18 +1,17 @@
 //! Peers on this host: finding the device that has a port, and noticing when its process dies.
 
 use std::collections::{HashMap, VecDeque};
-use std::net::{IpAddr, SocketAddr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
-use softib_transport::QpType;
-use softib_transport::cm::{Offer, Target};
-use softib_wire::cm::{IpHeader, PortSpace, Req, ServiceId, SidrReq, TransportType};
+use softib_wire::cm::PortSpace;
 
 use super::binding::is_localhost;
+use super::connect::Recipient;
 use super::poller::Token;
 use super::rendezvous::{Family, Name, News, Scope};
-use super::table::{Key, Phase, Queued, Table};
-use super::{Error, Event, host};
+use super::table::{Key, Phase, Table};
+use super::{Error, host};
 
 /// How long a stopped process may take to say where it is: as long as it may take over a REQ.
 const SEARCH_TIME: Duration = Duration::from_secs(60);
@@ -28,110 +27,42 @@ pub(super) struct Neighbours {
     departures: VecDeque<(Instant, Token)>,
 }
 
-/// A question to the holder of a port, and the requests that wait for its answer.
+/// A question to the holder of a port, and the IDs that wait for its answer.
 struct Search {
-    space: PortSpace,
-    destination: SocketAddr,
+    destination: (PortSpace, SocketAddr),
+    /// The address that the holder has the port on.
+    address: IpAddr,
     deadline: Instant,
-    waiting: Vec<(Key, Offer)>,
+    waiting: Vec<Key>,
 }
 
 impl Table {
-    /// Sends a REQ or SIDR_REQ, now or as soon as it is known which device it must go to.
-    pub fn connect(&mut self, key: Key, offer: &Offer) -> Result<(), Error> {
-        let entry = self.entry(key);
-        let (Phase::Resolved { on_this_host }, Some(source), Some(destination)) =
-            (entry.phase, entry.address(), entry.peer)
-        else {
-            return Err(entry.phase.refuses("connect"));
-        };
-        if destination.ip().to_canonical().is_multicast() {
-            return Err(Error::WrongState { call: "connect", state: "names a multicast group" });
+    /// Has an ID's request sent once the port's holder has said where it is; false if none has it.
+    pub fn search(&mut self, key: Key, space: PortSpace, to: SocketAddr) -> Result<bool, Error> {
+        let mut searches = self.neighbours.searches.values_mut();
+        if let Some(under_way) = searches.find(|search| search.destination == (space, to)) {
+            under_way.waiting.push(key);
+            return Ok(true);
         }
-        let room =
-            if entry.qp_type == QpType::Ud { SidrReq::PRIVATE_LEN } else { Req::PRIVATE_LEN };
-        let (len, max) = (offer.private_data.len(), room - IpHeader::LEN);
-        if len > max {
-            return Err(softib_transport::cm::Error::PrivateData { len, max }.into());
-        }
-        let space = entry.space;
-        self.local.cm(|cm, _| cm.check_depths(offer))?;
-
-        let header = IpHeader { source, destination: destination.ip() }.to_bytes();
-        let offer = Offer { private_data: [&header, &offer.private_data[..]].concat(), ..*offer };
-        if !on_this_host {
-            return self.send_request(key, destination.ip(), None, &offer);
-        }
-        match self.search(space, destination)? {
-            Some(search) => {
-                search.waiting.push((key, offer));
-                self.entry(key).phase = Phase::Locating;
-                Ok(())
-            }
-            None => self.send_request(key, self.last_resort(destination), None, &offer),
-        }
-    }
-
-    /// Asks whoever has the port, unless that question is under way; `None` if nobody has it.
-    fn search(
-        &mut self,
-        space: PortSpace,
-        destination: SocketAddr,
-    ) -> Result<Option<&mut Search>, Error> {
-        let mut searches = self.neighbours.searches.iter();
-        let under_way = searches.find(|(_, it)| (it.space, it.destination) == (space, destination));
-        if let Some((&question, _)) = under_way {
-            return Ok(self.neighbours.searches.get_mut(&question));
-        }
-        let ip = destination.ip().to_canonical();
-        let spare = is_localhost(ip).then_some(Scope::Spare(Family::of(ip)));
-        for scope in [Scope::Address(ip), Scope::Any(Family::of(ip))].into_iter().chain(spare) {
-            if let Some(question) =
-                self.rendezvous.ask(Name::Port(space, destination.port(), scope))?
-            {
+        for (address, scope) in places(to.ip()) {
+            if let Some(question) = self.rendezvous.ask(Name::Port(space, to.port(), scope))? {
                 let deadline = Instant::now() + SEARCH_TIME * self.local.timeout_scale;
-                let search = Search { space, destination, deadline, waiting: Vec::new() };
+                let search =
+                    Search { destination: (space, to), address, deadline, waiting: vec![key] };
+                self.neighbours.searches.insert(question, search);
                 self.local.poller.wake();
-                return Ok(Some(self.neighbours.searches.entry(question).or_insert(search)));
+                return Ok(true);
             }
         }
-        Ok(None)
+        Ok(false)
     }
 
     /// Where a request goes when no softib device has its port: to a RoCE stack at that very
     /// address, or else to ourselves. Either answers, on the wire, that nothing listens.
-    fn last_resort(&self, destination: SocketAddr) -> IpAddr {
-        let (ip, device) = (destination.ip().to_canonical(), self.local.address);
-        if can_talk(device, ip) && host::has_udp_socket(ip, self.local.udp_port) {
-            ip
-        } else {
-            device
-        }
-    }
-
-    fn send_request(
-        &mut self,
-        key: Key,
-        device: IpAddr,
-        watch: Option<Token>,
-        offer: &Offer,
-    ) -> Result<(), Error> {
-        let entry = self.entry(key);
-        let port = entry.peer.map_or(0, |peer| peer.port());
-        let mut target = Target::new(device.into(), ServiceId::new(entry.space, port));
-        target.traffic_class = entry.options.traffic_class;
-        target.ack_timeout = entry.options.ack_timeout.unwrap_or(target.ack_timeout);
-        entry.watch = watch;
-        let qp_type = entry.qp_type;
-        let id = self.local.cm(|cm, now| match qp_type {
-            QpType::Uc => {
-                cm.connect(now, &Target { transport: TransportType::UC, ..target }, offer)
-            }
-            QpType::Ud => cm.look_up(now, &target, &offer.private_data),
-            _ => cm.connect(now, &target, offer),
-        })?;
-        self.begin_exchange(key, id, false);
-        Ok(())
+    pub fn last_resort(&self, address: IpAddr) -> Recipient {
+        let (ip, own) = (address.to_canonical(), self.local.address);
+        let there = can_talk(own, ip) && host::has_udp_socket(ip, self.local.udp_port);
+        Recipient { device: if there { ip } else { own }, address, watch: None }
     }
 
     /// Watches the device at `address`, if it is another softib device of this host.
@@ -153,10 +84,12 @@ impl Table {
     pub fn serve(&mut self, token: Token) {
         match self.rendezvous.serve(token) {
             None => {}
-            Some(News::Answer(device)) => {
-                if let Some(search) = self.neighbours.searches.remove(&token) {
-                    self.finish_search(search, |table, key, destination, offer| {
-                        table.send_to_holder(key, destination, device, offer)
+            Some(News::Answer(holder)) => {
+                let Some(search) = self.neighbours.searches.remove(&token) else { return };
+                for key in search.waiting {
+                    self.proceed(key, |table| {
+                        let recipient = table.recipient(holder, search.address)?;
+                        table.send_request(key, recipient)
                     });
                 }
             }
@@ -167,41 +100,17 @@ impl Table {
         }
     }
 
-    fn send_to_holder(
-        &mut self,
-        key: Key,
-        destination: SocketAddr,
-        holder: Option<IpAddr>,
-        offer: &Offer,
-    ) -> Result<(), Error> {
-        let device = self.local.address;
-        match holder {
-            // Any local program can answer, and must not be able to send us off the host.
-            Some(peer) if !can_talk(device, peer) || !host::owns(peer)? => {
-                Err(Error::OutOfReach { device, peer })
-            }
-            Some(peer) if peer == device => self.send_request(key, peer, None, offer),
-            holder => match holder.and_then(|peer| Some((peer, self.watch(peer)?))) {
-                Some((peer, watch)) => self.send_request(key, peer, Some(watch), offer),
-                None => self.send_request(key, self.last_resort(destination), None, offer),
-            },
+    fn recipient(&mut self, holder: Option<IpAddr>, address: IpAddr) -> Result<Recipient, Error> {
+        let (own, Some(device)) = (self.local.address, holder) else {
+            return Ok(self.last_resort(address));
+        };
+        // Any local program can answer, and must not be able to send us off the host.
+        if !can_talk(own, device) || !host::owns(device)? {
+            return Err(Error::OutOfReach { device: own, peer: device });
         }
-    }
-
-    fn finish_search(
-        &mut self,
-        search: Search,
-        proceed: impl Fn(&mut Self, Key, SocketAddr, &Offer) -> Result<(), Error>,
-    ) {
-        for (key, offer) in search.waiting {
-            if self.entries.contains_key(&key)
-                && let Err(error) = proceed(self, key, search.destination, &offer)
-            {
-                let entry = self.entry(key);
-                entry.phase = Phase::Failed;
-                entry.push(Queued::Other(Event::Unreachable(error)));
-            }
-        }
+        let watch = self.watch(device);
+        let alive = watch.is_some() || device == own;
+        Ok(if alive { Recipient { device, address, watch } } else { self.last_resort(address) })
     }
 
     /// Does what is due by `now`, and says when there will be more.
@@ -209,7 +118,7 @@ impl Table {
         let overdue = self.neighbours.searches.extract_if(|_, search| search.deadline <= now);
         for (question, search) in overdue.collect::<Vec<_>>() {
             self.rendezvous.release(question);
-            self.finish_search(search, |_, _, _, _| Err(Error::TimedOut));
+            search.waiting.into_iter().for_each(|key| self.proceed(key, |_| Err(Error::TimedOut)));
         }
         while let Some(&(due, watch)) = self.neighbours.departures.front()
             && due <= now
@@ -222,10 +131,25 @@ impl Table {
                 }
             }
         }
+        let next_attempt = self.resume(now);
         let Neighbours { searches, departures, .. } = &self.neighbours;
         let deadlines = searches.values().map(|search| search.deadline);
-        deadlines.chain(departures.front().map(|&(due, _)| due)).min()
+        deadlines.chain(departures.front().map(|&(due, _)| due)).chain(next_attempt).min()
     }
+}
+
+/// Where a listener for `address` may have its port, best first, and what to ask it for.
+///
+/// Programs take the resolver's first answer for `localhost`, whichever version their server
+/// chose. So each of its two addresses falls back on the other.
+fn places(address: IpAddr) -> Vec<(IpAddr, Scope)> {
+    let ip = address.to_canonical();
+    let of = |address: IpAddr| {
+        let (ip, family) = (address.to_canonical(), Family::of(address));
+        [Scope::Address(ip), Scope::Any(family), Scope::Spare(family)].map(|it| (address, it))
+    };
+    let twin = if ip.is_ipv4() { Ipv6Addr::LOCALHOST.into() } else { Ipv4Addr::LOCALHOST.into() };
+    if is_localhost(ip) { [of(address), of(twin)].concat() } else { of(address)[..2].to_vec() }
 }
 
 /// A device on loopback sends nowhere else, and no device has two IP versions.

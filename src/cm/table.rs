@@ -1,21 +1,23 @@
 //! The IDs of one device, and the sorting of the transport's events among them.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeSet, HashMap, VecDeque};
 use std::net::SocketAddr;
+use std::time::Instant;
 
 use softib_transport::QpType;
 use softib_transport::cm::{self as protocol, EventKind, Offer};
 use softib_wire::cm::{CommId, IpHeader, PortSpace, RejectReason, ServiceId, TransportType};
 
 use super::binding::{Binding, EphemeralPorts};
+use super::connect::Attempt;
 use super::manager::Local;
 use super::neighbours::Neighbours;
 use super::poller::Token;
 use super::rendezvous::Rendezvous;
-use super::{Error, Event, Options};
+use super::{Error, Event, Options, SidrStatus};
 
 /// Names an [`Entry`]. Keys are not used twice.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub(super) struct Key(u64);
 
 pub(super) struct Table {
@@ -28,6 +30,8 @@ pub(super) struct Table {
     pub rendezvous: Rendezvous,
     pub ports: EphemeralPorts,
     pub neighbours: Neighbours,
+    /// The IDs that wait to try again, and until when.
+    pub pauses: BTreeSet<(Instant, Key)>,
 }
 
 /// The state behind an [`Id`](super::Id).
@@ -38,6 +42,7 @@ pub(super) struct Entry {
     pub phase: Phase,
     pub binding: Option<Binding>,
     pub peer: Option<SocketAddr>,
+    pub attempt: Option<Attempt>,
     /// The watch on the peer's device, if that is on this host.
     pub watch: Option<Token>,
     pub events: VecDeque<Queued>,
@@ -53,7 +58,7 @@ pub(super) enum Phase {
     Resolved {
         on_this_host: bool,
     },
-    /// Waiting to hear which device of this host has the port.
+    /// Waiting to hear which device of this host has the port, or to try again.
     Locating,
     /// The transport has the rest of the state.
     Exchanging {
@@ -92,6 +97,7 @@ impl Entry {
             phase: Phase::Idle,
             binding: None,
             peer: None,
+            attempt: None,
             watch: None,
             events: VecDeque::new(),
             on_event: Box::new(|| {}),
@@ -126,6 +132,7 @@ impl Table {
             rendezvous,
             ports: EphemeralPorts::default(),
             neighbours: Neighbours::default(),
+            pauses: BTreeSet::new(),
         }
     }
 
@@ -142,18 +149,12 @@ impl Table {
 
     /// Ends an ID, and the requests that nobody has taken from it.
     pub fn remove(&mut self, key: Key) {
+        self.end_exchange(key);
         let Some(entry) = self.entries.remove(&key) else { return };
-        match (entry.phase, entry.address()) {
-            (Phase::Exchanging { id, .. }, _) => {
-                self.exchanges.remove(&id);
-                self.local.cm(|cm, now| cm.close(now, id));
-            }
-            (Phase::Listening { .. }, Some(address)) => {
-                let service = ServiceId::new(entry.space, address.port());
-                self.listeners.entry(service).or_default().retain(|&other| other != key);
-                self.update_backlog(service);
-            }
-            _ => {}
+        if let (Phase::Listening { .. }, Some(address)) = (entry.phase, entry.address()) {
+            let service = ServiceId::new(entry.space, address.port());
+            self.listeners.entry(service).or_default().retain(|&other| other != key);
+            self.update_backlog(service);
         }
         if let Some(binding) = entry.binding {
             self.unbind(binding);
@@ -203,6 +204,13 @@ impl Table {
         self.exchanges.insert(id, key);
     }
 
+    pub fn end_exchange(&mut self, key: Key) {
+        if let Phase::Exchanging { id, .. } = self.entry(key).phase {
+            self.exchanges.remove(&id);
+            self.local.cm(|cm, now| cm.close(now, id));
+        }
+    }
+
     /// Hands each of the transport's events to the ID that it is for.
     pub fn dispatch(&mut self) {
         while let Some(protocol::Event { id, kind }) = self.local.cm(|cm, _| cm.poll_event()) {
@@ -233,13 +241,20 @@ impl Table {
                     Event::NotFound { status, private_data }
                 }
             };
-            if let Some(&key) = self.exchanges.get(&id) {
-                let entry = self.entry(key);
-                if let Event::Accepted(_) | Event::Found { .. } = event {
-                    entry.phase = Phase::Exchanging { id, peer_known: true };
+            let Some(&key) = self.exchanges.get(&id) else { continue };
+            match event {
+                Event::Rejected { reason: RejectReason::INVALID_SERVICE_ID, .. }
+                | Event::NotFound { status: SidrStatus::UNSUPPORTED, .. }
+                    if self.try_again(key) =>
+                {
+                    continue;
                 }
-                entry.push(Queued::Other(event));
+                Event::Accepted(_) | Event::Found { .. } => self.begin_exchange(key, id, true),
+                _ => {}
             }
+            let entry = self.entry(key);
+            entry.attempt = None;
+            entry.push(Queued::Other(event));
         }
     }
 

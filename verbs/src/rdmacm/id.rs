@@ -142,6 +142,9 @@ impl Id {
             other => return Err(Error::invalid("qp_type", other)),
         };
         let cm = cm::Id::new(&Opened::get()?.device, space, qp_type)?;
+        // Programs such as perftest count on their server's `rdma_listen` being quicker than their
+        // own steps to `rdma_connect`, which take milliseconds on hardware and next to none here.
+        cm.set_options(cm::Options { await_listener: true, ..cm::Options::default() });
         Self::create(cm, Membership::new(channel)?, context, ps)
     }
 
