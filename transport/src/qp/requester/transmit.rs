@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use softib_wire::{AtomicEth, Deth, Header, Operation, Position, Psn, Reth, Service};
+use softib_wire::{AtomicEth, Deth, Header, Key, Operation, Position, Psn, Reth, Service};
 
 use super::Requester;
 use super::send_queue::{Bytes, Request, Seq};
@@ -170,6 +170,10 @@ fn header(qp: &Common, request: &Request, seq: Seq, offset: u32, len: u32) -> He
         SendOp::Send(trailer) => Operation::send(position, trailer),
         SendOp::Write(remote, immediate) => {
             Operation::write(position, reth(remote, request.len), immediate)
+        }
+        // Nobody checks the rkey of an empty READ, but rxe answers a repeat only if it is 0.
+        SendOp::Read(remote) if request.len == 0 => {
+            Operation::ReadRequest(reth(Remote { rkey: Key(0), ..remote }, 0))
         }
         SendOp::Read(remote) => Operation::ReadRequest(reth(remote.offset(offset.into()), len)),
         SendOp::FetchAdd(remote, addend) => Operation::FetchAdd(atomic(remote, addend, 0)),

@@ -121,7 +121,7 @@ impl Answers {
         &mut self,
         cx: &mut Context<'_>,
         sink: &mut dyn Sink,
-        expected: Psn,
+        acknowledged: Psn,
         msn: Msn,
     ) -> Result<(), AccessError> {
         for _ in 0..TURN_BYTES / cx.qp.attributes.path_mtu.bytes() {
@@ -151,7 +151,7 @@ impl Answers {
             send_bare(cx, sink, psn, Operation::Acknowledge(Aeth { syndrome, msn }));
         }
         if sink.has_room() && std::mem::take(&mut self.ack) {
-            send_bare(cx, sink, expected.minus(1), Operation::Acknowledge(Aeth::ack(msn)));
+            send_bare(cx, sink, acknowledged, Operation::Acknowledge(Aeth::ack(msn)));
         }
         Ok(())
     }

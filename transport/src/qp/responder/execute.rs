@@ -45,6 +45,7 @@ impl Responder {
             (_, Flush(..)) => return Err(Violation::Unsupported.into()),
             _ => return Err(Violation::OpcodeSequence.into()),
         }
+        self.newest_data = self.expected;
         self.expected = self.expected.plus(1);
         if operation.position().ends() {
             (self.message, self.msn) = (Message::None, self.msn.next());

@@ -18,6 +18,9 @@ pub(super) struct Responder {
     receives: Receives,
     answers: Answers,
     expected: Psn,
+    /// The newest packet of a SEND or a WRITE, which is what an ACK names. An ACK with the PSN of
+    /// a READ or an atomic would make rxe complete that request without its result.
+    newest_data: Psn,
     msn: Msn,
     message: Message,
     /// The expected PSN has been NAKed, so later ones draw nothing until it comes.
@@ -53,6 +56,7 @@ impl Responder {
             receives: Receives::new(spec),
             answers: Answers::default(),
             expected: Psn::default(),
+            newest_data: Psn::default(),
             msn: Msn::default(),
             message: Message::None,
             nak_sent: false,
@@ -61,7 +65,7 @@ impl Responder {
     }
 
     pub(super) fn start(&mut self, psn: Psn) {
-        self.expected = psn;
+        (self.expected, self.newest_data) = (psn, psn.minus(1));
     }
 
     pub(super) fn expected_psn(&self) -> Psn {
@@ -184,7 +188,7 @@ impl Responder {
         cx: &mut Context<'_>,
         sink: &mut dyn Sink,
     ) -> Result<(), Broken> {
-        match self.answers.transmit(cx, sink, self.expected, self.msn) {
+        match self.answers.transmit(cx, sink, self.newest_data, self.msn) {
             Err(error) if cx.qp.state != QpState::Error => {
                 cx.report(Incident::Refused(Violation::Access(error)));
                 cx.raise(QpEvent::AccessViolation);

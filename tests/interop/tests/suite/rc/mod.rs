@@ -14,7 +14,7 @@ macro_rules! setups {
                 responder: Host::$responder(Family::$family),
                 mtu: $mtu,
             };
-            setups!(@tests clean_link lossy_link receiver_not_ready bad_rkey retries_run_out);
+            setups!(@tests clean_link lossy_link lost_empty_read receiver_not_ready bad_rkey retries_run_out);
         }
     )*};
     (@tests $($test:ident)*) => {$(
@@ -68,8 +68,11 @@ fn lossy_link(setup: Setup) {
 fn every_operation(setup: Setup, retries: Retries) {
     let mut pair = Pair::connect(setup, retries);
     let mtu = setup.mtu;
-    let sizes = [0, 1, 2, 3, mtu - 1, mtu, mtu + 1, 2 * mtu, 3 * mtu + 5, 65_537, (1 << 20) + 3];
+    let sizes = [1, 2, 3, mtu - 1, mtu, mtu + 1, 2 * mtu, 3 * mtu + 5, 65_537, (1 << 20) + 3];
     let transfers = [Op::Send, Op::SendImm, Op::Write, Op::WriteImm, Op::Read];
+    // By themselves, as rxe fails to repeat a READ when just one of it and the newest READ or
+    // WRITE is empty.
+    pair.run(transfers.map(|op| (op, 0)));
     for op in transfers {
         pair.run(sizes.map(|size| (op, size)));
     }
@@ -78,8 +81,17 @@ fn every_operation(setup: Setup, retries: Retries) {
     let atomics = [Op::FetchAdd, Op::SwapHit, Op::FetchAdd, Op::SwapMiss].map(|op| (op, 8));
     pair.run(atomics.into_iter().cycle().take(400));
 
-    let small = sizes[..9].iter().flat_map(|&size| transfers.map(|op| (op, size)));
+    let small = sizes[..8].iter().flat_map(|&size| transfers.map(|op| (op, size)));
     pair.run(small.zip(atomics.into_iter().cycle()).flat_map(<[_; 2]>::from));
+}
+
+/// rxe ignores a repeated READ of no bytes, unless its rkey is 0.
+fn lost_empty_read(setup: Setup) {
+    let mut pair = Pair::connect(setup, Retries::brisk(setup.requester));
+    let cable = Cable::clean();
+    cable.lose("lost", setup.responder, "numgen inc mod 1000 0");
+    pair.run([(Op::Read, 0)]);
+    assert_eq!(cable.packets("lost"), 1);
 }
 
 fn receiver_not_ready(setup: Setup) {
