@@ -92,7 +92,12 @@ impl Host {
     pub fn await_cm_listener(self, server: &mut Process, port: u16) {
         let check = match self {
             Self::Rxe(_) => format!("rdma resource show cm_id | grep -q 'LISTEN.*:{port} '"),
-            _ => format!("grep -q '@softib/.*/{port}/' /proc/net/unix"),
+            // The name shows only that the port is bound. A server that has gone to sleep since
+            // then has called `rdma_listen` too.
+            _ => format!(
+                "grep -q '@softib/.*/{port}/' /proc/net/unix && ! pgrep -g {} -r R,D",
+                server.id()
+            ),
         };
         self.await_check(server, &check);
     }

@@ -4,6 +4,7 @@
 //! it needs the lab.
 
 mod cm;
+mod errors;
 mod example;
 mod lab;
 mod programs;
