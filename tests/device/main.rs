@@ -1,0 +1,7 @@
+//! The verbs on live devices, over loopback.
+
+mod addresses;
+mod buffers;
+mod objects;
+mod progress;
+mod rig;
