@@ -7,7 +7,7 @@ use std::str::FromStr;
 
 use softib_wire::{Gid, UDP_PORT};
 
-use crate::{Error, Limits, Result};
+use crate::{Error, Profile, Result};
 
 /// How a [`Device`](crate::Device) is opened.
 #[derive(Clone, Debug)]
@@ -30,8 +30,8 @@ pub struct Config {
     pub timeout_scale: u32,
     /// The socket's receive buffer in bytes. Linux grants up to twice `net.core.rmem_max`.
     pub receive_buffer: usize,
-    /// How many objects there may be, and how large.
-    pub limits: Limits,
+    /// What the device claims to be, and its limits (`SOFTIB_PROFILE`).
+    pub profile: Profile,
 }
 
 impl Default for Config {
@@ -44,7 +44,7 @@ impl Default for Config {
             window: true,
             timeout_scale: 1,
             receive_buffer: 8 << 20,
-            limits: Limits::default(),
+            profile: Profile::default(),
         }
     }
 }
@@ -76,8 +76,22 @@ impl Config {
         {
             config.timeout_scale = scale.get();
         }
+        if let Some(name) = lookup("SOFTIB_PROFILE").filter(|name| !name.is_empty()) {
+            config.profile = load_profile(name)?;
+        }
         Ok(config)
     }
+}
+
+#[cfg(feature = "profiles")]
+fn load_profile(name: OsString) -> Result<Profile> {
+    Ok(Profile::load(name)?)
+}
+
+#[cfg(not(feature = "profiles"))]
+fn load_profile(name: OsString) -> Result<Profile> {
+    let expected = "unset, as softib was built without its feature `profiles`";
+    Err(Error::Setting { name: "SOFTIB_PROFILE", value: name.display().to_string(), expected })
 }
 
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);

@@ -9,7 +9,7 @@ use softib_transport::{AddressVector, Event, Instant};
 use crate::engine::Engine;
 use crate::progress::Progress;
 use crate::verbs::{CompletionQueue, ProtectionDomain};
-use crate::{Config, Counters, Gid, Limits, LinkInfo, Mtu, Result, cm};
+use crate::{Config, Counters, Gid, Lid, Limits, LinkInfo, LinkLayer, Mtu, Result, cm};
 
 /// A RoCEv2 adapter with one port, at one IP address.
 ///
@@ -73,6 +73,16 @@ impl Device {
         self.addr().into()
     }
 
+    /// Its LID, if its profile's link layer is InfiniBand.
+    pub fn lid(&self) -> Option<Lid> {
+        self.lid_of(self.addr())
+    }
+
+    /// The LID by which it knows the device at `addr`, if its link layer has LIDs.
+    pub fn lid_of(&self, addr: IpAddr) -> Option<Lid> {
+        Lid::of(addr).filter(|_| self.config().profile.link_layer == LinkLayer::Infiniband)
+    }
+
     /// The active MTU, which follows from the interface's.
     pub fn mtu(&self) -> Mtu {
         self.0.link.mtu
@@ -90,7 +100,7 @@ impl Device {
 
     /// How many objects it holds, and how large.
     pub fn limits(&self) -> &Limits {
-        &self.0.config.limits
+        &self.0.config.profile.limits
     }
 
     /// Its clock, which completions are stamped with. It starts when the device opens.

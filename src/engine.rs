@@ -43,7 +43,7 @@ impl Engine {
         let mut settings =
             softib_transport::Config::new(link.info.interface.addr, u128::from_ne_bytes(seed));
         settings.mtu = link.info.mtu;
-        settings.limits = config.limits;
+        settings.limits = config.profile.limits;
         settings.min_ack_timeout = MIN_ACK_TIMEOUT;
         settings.timeout_scale = config.timeout_scale.max(1);
         // Linux frees buffer space a quarter at a time. The rest is for the peer's requests and

@@ -33,6 +33,14 @@ pub enum Error {
 
     #[error("{name} is {value:?}, and should be {expected}")]
     Setting { name: &'static str, value: String, expected: &'static str },
+    #[cfg(feature = "profiles")]
+    #[error(transparent)]
+    Profile(#[from] crate::ProfileError),
+    #[error(
+        "an InfiniBand port needs a LID, and {0} has none; give no address, \
+         or one from 127.47.0.1 to 127.47.191.255, which ends in the LID"
+    )]
+    NoLid(IpAddr),
     #[error(
         "{0} is not an address of this host; give one that `ip address` lists, \
          or none to stay on loopback"

@@ -13,6 +13,7 @@ mod engine;
 mod error;
 pub mod host;
 mod link;
+mod profile;
 mod progress;
 mod sys;
 pub mod verbs;
@@ -23,6 +24,9 @@ pub use connection::{Connection, Listener, Message, Queues, Socket, connect};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use link::LinkInfo;
+#[cfg(feature = "profiles")]
+pub use profile::ProfileError;
+pub use profile::{Lid, LinkLayer, Profile};
 pub use softib_transport::{Access, Counters, Limits, Remote, Status};
 pub use softib_wire::{Gid, Immediate, Key, Mtu, Psn, Qpn};
 pub use verbs::{ConnectOptions, Endpoint};

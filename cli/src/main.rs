@@ -5,6 +5,7 @@ mod doctor;
 mod environment;
 mod libraries;
 mod options;
+mod profile;
 mod run;
 
 use std::process::ExitCode;
@@ -29,6 +30,8 @@ enum Command {
     Doctor(doctor::Args),
     /// Measure and check transfers between two processes, here or on two hosts
     Bench(bench::Args),
+    /// List the built-in device profiles, print one, or check a file
+    Profile(profile::Args),
 }
 
 fn main() -> ExitCode {
@@ -37,6 +40,7 @@ fn main() -> ExitCode {
         Command::Env(args) => environment::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Bench(args) => bench::main(args),
+        Command::Profile(args) => profile::main(args),
     };
     result.unwrap_or_else(|error| {
         eprintln!("softib: {error:#}");

@@ -113,10 +113,11 @@ impl Socket {
 
     /// Our terms, with no greater depths than these.
     pub(super) fn offer(&self, connection: &Connection, responder: u8, initiator: u8) -> Offer {
+        let depth = self.options.max_rd_atomic.min(self.pd.device().limits().max_rd_atomic);
         Offer {
             qpn: connection.qp.number(),
-            responder_resources: self.options.max_rd_atomic.min(responder),
-            initiator_depth: self.options.max_rd_atomic.min(initiator),
+            responder_resources: depth.min(responder),
+            initiator_depth: depth.min(initiator),
             retry_count: self.options.retry_count.get(),
             rnr_retry_count: self.options.rnr_retry.get(),
             private_data: self.private_data.clone(),

@@ -86,7 +86,7 @@ impl Link {
         };
         let info = LinkInfo {
             port: config.port,
-            mtu: Mtu::fitting(interface.mtu).ok_or_else(too_narrow)?,
+            mtu: Mtu::fitting(interface.mtu).ok_or_else(too_narrow)?.min(config.profile.max_mtu),
             gso: granted(libc::UDP_SEGMENT, 0),
             gro: granted(libc::UDP_GRO, 1),
             receive_buffer: socket.recv_buffer_size().cannot("set up the UDP socket")?,

@@ -10,24 +10,31 @@ use crate::host::{self, Interface};
 use crate::sys::fork::Private;
 use crate::sys::messages::DEFAULT_HOP_LIMIT;
 use crate::sys::set_option;
-use crate::{Config, Error, Result};
+use crate::{Config, Error, Lid, LinkLayer, Result};
 
 /// How many loopback addresses to try. Of 65,000, that many are taken only when all are.
 const ATTEMPTS: usize = 64;
 
 /// Binds the configured address, or else a free one in 127.47.0.0/16.
 pub(super) fn claim(config: &Config) -> Result<(Private<Socket>, Interface)> {
+    let needs_lid = config.profile.link_layer == LinkLayer::Infiniband;
+    if let Some(addr) = config.addr.filter(|&addr| needs_lid && Lid::of(addr).is_none()) {
+        return Err(Error::NoLid(addr));
+    }
     let wanted = config.addr.unwrap_or(Ipv4Addr::LOCALHOST.into());
     let interface = host::interfaces()?.into_iter().find(|interface| interface.has(wanted));
     let interface = interface.ok_or(Error::ForeignAddress(wanted))?;
     let socket = open(wanted, config.receive_buffer).cannot("open a UDP socket")?;
 
-    let mut preferred = config.preferred_addr.filter(|&addr| interface.has(addr));
+    let mut preferred = config
+        .preferred_addr
+        .filter(|&addr| interface.has(addr) && (!needs_lid || Lid::of(addr).is_some()));
     for _ in 0..config.addr.map_or(ATTEMPTS, |_| 1) {
         let addr = match config.addr.or(preferred.take()) {
             Some(addr) => addr,
             None => {
                 let [x, y, ..] = getrandom::u32().cannot("get random bytes")?.to_ne_bytes();
+                let x = if needs_lid { x % (Lid::MULTICAST >> 8) as u8 } else { x };
                 Ipv4Addr::new(127, 47, x, y.clamp(1, 254)).into()
             }
         };

@@ -65,7 +65,8 @@ pub struct ConnectOptions {
     pub rnr_retry: Retries,
     /// How long the peer should wait when this end has none: 0.64 ms.
     pub min_rnr_timer: RnrTimer,
-    /// How many READs and atomics may be under way in each direction: 16.
+    /// How many READs and atomics may be under way in each direction: 16, or the device's
+    /// limit if that is lower.
     pub max_rd_atomic: u8,
     /// The DSCP, in the upper six bits: 0.
     pub traffic_class: u8,

@@ -36,13 +36,13 @@ impl QueuePairBuilder {
             send_cq: send_cq.clone(),
             recv_cq: recv_cq.clone(),
             srq: None,
-            capacity: Capacity::default(),
+            capacity: Capacity::default().within(pd.device().limits()),
             signal_all: false,
             mtu: pd.device().mtu(),
         }
     }
 
-    /// The size of its queues.
+    /// The size of its queues. Otherwise it is the default, as far as the device allows.
     pub fn capacity(self, capacity: Capacity) -> Self {
         Self { capacity, ..self }
     }
@@ -110,6 +110,8 @@ impl QueuePair {
 
     /// Takes an RC or UC queue pair from RESET or INIT to RTS, connected to `peer`.
     pub fn connect(&self, peer: Endpoint, options: &ConnectOptions) -> Result<()> {
+        let mut options = *options;
+        options.max_rd_atomic = options.max_rd_atomic.min(self.device().limits().max_rd_atomic);
         self.start(&options.attributes(self.endpoint(), peer))
     }
 

@@ -1,6 +1,7 @@
 //! How work requests end.
 
 use std::fmt;
+use std::net::IpAddr;
 
 use softib_wire::{Qpn, Trailer};
 
@@ -22,6 +23,8 @@ pub struct Completion {
     pub len: u32,
     /// The immediate data, or the key that was invalidated.
     pub trailer: Trailer,
+    /// The device that a received message came from.
+    pub source: Option<IpAddr>,
     /// The sender of a datagram. Only a UD receive has one, and it starts with a GRH.
     pub src_qp: Option<Qpn>,
     /// When it completed.
@@ -30,7 +33,17 @@ pub struct Completion {
 
 impl Completion {
     pub(crate) fn new(id: u64, status: Status, kind: WorkKind, qpn: Qpn, time: Instant) -> Self {
-        Self { id, status, kind, qpn, len: 0, trailer: Trailer::None, src_qp: None, time }
+        Self {
+            id,
+            status,
+            kind,
+            qpn,
+            len: 0,
+            trailer: Trailer::None,
+            source: None,
+            src_qp: None,
+            time,
+        }
     }
 }
 

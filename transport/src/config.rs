@@ -86,6 +86,8 @@ pub struct Limits {
     pub max_msg_size: u32,
     /// READs and atomics under way on one queue pair, in each direction.
     pub max_rd_atomic: u8,
+    /// Whether there are atomics at all, to post or to carry out for a peer.
+    pub atomics: bool,
     /// Multicast groups.
     pub max_mcast_grp: u32,
     /// Queue pairs attached to one multicast group.
@@ -110,6 +112,7 @@ impl Default for Limits {
             max_inline_data: 1024,
             max_msg_size: 1 << 31,
             max_rd_atomic: 128,
+            atomics: true,
             max_mcast_grp: 256,
             max_mcast_qp_attach: 256,
             gid_table_len: 4,

@@ -64,6 +64,8 @@ pub enum Error {
     ReceivesAreShared,
     #[error("{qp_type} does not support {kind}")]
     UnsupportedOperation { qp_type: QpType, kind: WorkKind },
+    #[error("the device has no atomics, so it cannot do a {0}")]
+    NoAtomics(WorkKind),
     #[error("{0} cannot be inline")]
     CannotInline(WorkKind),
     #[error("a send on UD needs an address handle, a QP number and a Q_Key")]

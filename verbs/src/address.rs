@@ -4,7 +4,7 @@ use std::net::{IpAddr, Ipv4Addr};
 use std::sync::Arc;
 
 use softib::verbs::{AddressVector, Destination, QKey};
-use softib::{Gid, Qpn};
+use softib::{Device, Gid, Lid, Qpn};
 
 use crate::abi::*;
 use crate::context::Context;
@@ -69,7 +69,7 @@ entry! {
 }
 
 fn create(pd: Arc<Object<Pd>>, attr: &ibv_ah_attr) -> Result<*mut ibv_ah> {
-    let address = address_vector(attr)?;
+    let address = address_vector(pd.context.device(), attr)?;
     pd.context.device().check_address(&address)?;
     let (context, handle) = (pd.context.handle(), pd.context.next_handle());
     Ok(Object::publish(ibv_ah { context, pd: pd.handle(), handle }, Ah { address, pd }).handle())
@@ -98,15 +98,22 @@ fn reply_to(context: &Context, wc: &ibv_wc, grh: Option<&Grh>, port: u8) -> Resu
         },
         _ => return Err(Error::rule("`grh` is not the start of a received datagram")),
     };
-    Ok(ah_attr(&AddressVector { service_level: wc.sl, ..address }))
+    Ok(ibv_ah_attr { dlid: wc.slid, ..ah_attr(&AddressVector { service_level: wc.sl, ..address }) })
 }
 
-/// The LID, its path bits and the static rate have no meaning here.
-pub(crate) fn address_vector(attr: &ibv_ah_attr) -> Result<AddressVector> {
-    if attr.is_global == 0 {
+/// The path bits and the static rate have no meaning here, nor has the LID beside a GRH.
+pub(crate) fn address_vector(device: &Device, attr: &ibv_ah_attr) -> Result<AddressVector> {
+    if attr.is_global == 0 && device.lid().is_none() {
         return Err(Error::NoGrh);
     }
     check_port(attr.port_num)?;
+    if attr.is_global == 0 {
+        let lid = Lid::new(attr.dlid).ok_or(Error::invalid("dlid", attr.dlid))?;
+        return Ok(AddressVector {
+            service_level: attr.sl,
+            ..AddressVector::new(lid.addr().into())
+        });
+    }
     Ok(AddressVector {
         dgid: Gid(attr.grh.dgid.raw),
         sgid_index: attr.grh.sgid_index,

@@ -87,7 +87,7 @@ entry! {
         let mut count = 0;
         cq.cq.poll_many(room, |completion| {
             // SAFETY: `wc` has `room` entries, and no more completions than that come.
-            unsafe { wc.add(count).write(work_completion(&completion)) };
+            unsafe { wc.add(count).write(work_completion(cq, &completion)) };
             count += 1;
         })?;
         Ok(count as c_int)
@@ -133,7 +133,8 @@ pub(crate) fn create(
     Ok(cq)
 }
 
-pub(crate) fn work_completion(completion: &Completion) -> ibv_wc {
+pub(crate) fn work_completion(cq: &Cq, completion: &Completion) -> ibv_wc {
+    let slid = completion.source.and_then(|source| cq.cq.device().lid_of(source));
     let (trailer, imm_data) = match completion.trailer {
         Trailer::None => (0, 0),
         Trailer::Immediate(immediate) => (IBV_WC_WITH_IMM, immediate.0.to_be()),
@@ -158,6 +159,7 @@ pub(crate) fn work_completion(completion: &Completion) -> ibv_wc {
         imm_data,
         qp_num: completion.qpn.get(),
         src_qp: completion.src_qp.unwrap_or_default().get(),
+        slid: slid.map_or(0, softib::Lid::get),
         wc_flags: trailer | completion.src_qp.map_or(0, |_| IBV_WC_GRH),
         ..Default::default()
     }

@@ -3,7 +3,7 @@
 use softib::verbs::{
     AckTimeout, AttributeMask, QKey, QpChange, QpInfo, QpState, Retries, RnrTimer,
 };
-use softib::{Gid, Mtu, Psn, Qpn};
+use softib::{Device, Gid, Lid, Mtu, Psn, Qpn};
 
 use crate::abi::*;
 use crate::address::{address_vector, ah_attr};
@@ -17,7 +17,7 @@ use crate::region::access;
 entry! {
     fn ibv_modify_qp(qp: *mut ibv_qp, attr: Option<&ibv_qp_attr>, mask: u32) -> Errno {
         let qp = Object::<Qp>::find(qp)?;
-        let change = change(attr.required("attr")?, mask)?;
+        let change = change(qp.qp.device(), attr.required("attr")?, mask)?;
         qp.qp.modify(&change)?;
         if let Some(state) = change.state {
             // SAFETY: the struct lives as long as its object.
@@ -36,7 +36,7 @@ entry! {
         let qp = Object::<Qp>::find(qp)?;
         let (attr, init) = (attr.required("attr")?, init.required("init_attr")?);
         let info = qp.qp.query()?;
-        attr.write(qp_attr(&info));
+        attr.write(qp_attr(qp.qp.device(), &info));
         // SAFETY: the struct lives as long as its object.
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = unsafe { *qp.handle() };
         let (cap, sq_sig_all) = (cap(&info.spec.capacity), info.spec.signal_all.into());
@@ -50,7 +50,7 @@ entry! {
 }
 
 /// Fields outside `mask` may be uninitialised, so they are not looked at.
-fn change(attr: &ibv_qp_attr, mask: u32) -> Result<QpChange> {
+fn change(device: &Device, attr: &ibv_qp_attr, mask: u32) -> Result<QpChange> {
     let has = |bit| mask & bit != 0;
     if has(IBV_QP_ALT_PATH) || has(IBV_QP_PATH_MIG_STATE) && attr.path_mig_state != IBV_MIG_MIGRATED
     {
@@ -79,7 +79,7 @@ fn change(attr: &ibv_qp_attr, mask: u32) -> Result<QpChange> {
         port: has(IBV_QP_PORT).then_some(attr.port_num),
         access: has(IBV_QP_ACCESS_FLAGS).then(|| access(attr.qp_access_flags)),
         qkey: has(IBV_QP_QKEY).then_some(QKey(attr.qkey)),
-        address: has(IBV_QP_AV).then(|| address_vector(&attr.ah_attr)).transpose()?,
+        address: has(IBV_QP_AV).then(|| address_vector(device, &attr.ah_attr)).transpose()?,
         path_mtu: checked!(IBV_QP_PATH_MTU, path_mtu, mtu),
         dest_qp: checked!(IBV_QP_DEST_QPN, dest_qp_num, Qpn::new),
         rq_psn: has(IBV_QP_RQ_PSN).then(|| Psn::truncate(attr.rq_psn)),
@@ -102,9 +102,11 @@ fn mtu(code: u32) -> Option<Mtu> {
     Mtu::from_code(code.try_into().ok()?)
 }
 
-fn qp_attr(info: &QpInfo) -> ibv_qp_attr {
+fn qp_attr(device: &Device, info: &QpInfo) -> ibv_qp_attr {
     let attributes = &info.attributes;
     let has_peer = attributes.address.dgid != Gid::default();
+    let dlid = device.lid_of(attributes.address.dgid.ip()).map_or(0, Lid::get);
+    let ah_attr = ibv_ah_attr { dlid, ..ah_attr(&attributes.address) };
     ibv_qp_attr {
         qp_state: info.state as u32,
         cur_qp_state: info.state as u32,
@@ -116,7 +118,7 @@ fn qp_attr(info: &QpInfo) -> ibv_qp_attr {
         dest_qp_num: attributes.dest_qp.get(),
         qp_access_flags: attributes.access.bits().into(),
         cap: cap(&info.spec.capacity),
-        ah_attr: if has_peer { ah_attr(&attributes.address) } else { ibv_ah_attr::default() },
+        ah_attr: if has_peer { ah_attr } else { ibv_ah_attr::default() },
         sq_draining: info.draining.into(),
         max_rd_atomic: attributes.max_rd_atomic,
         max_dest_rd_atomic: attributes.max_dest_rd_atomic,

@@ -3,7 +3,7 @@
 use std::ffi::c_int;
 use std::mem::offset_of;
 
-use softib::{Device, Gid, Mtu};
+use softib::{Device, Gid, Lid, LinkLayer};
 
 use crate::abi::*;
 use crate::context::Context;
@@ -13,10 +13,7 @@ use crate::mappings::page_size;
 use crate::object::Object;
 use crate::refusal::{Error, Result};
 
-/// A locally administered identifier, so no vendor's: programs change course for those they know.
-pub(crate) const VENDOR_ID: u32 = 0x02_4791;
 pub(crate) const PKEY: u16 = 0xffff;
-pub(crate) const PORT_CAPABILITIES: u32 = IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS;
 /// As on hardware, the GID table ends in entries that are empty.
 pub(crate) const EMPTY_GIDS: u32 = 4;
 
@@ -70,7 +67,8 @@ entry! {
 
     fn ibv_query_gid_type(context: *mut ibv_context, port: u8, index: u32, kind: Out<u32>) -> MinusOne {
         let entry = gid_entry(Object::<Context>::find(context)?.device(), port.into(), index)?;
-        kind.required("type")?.write(entry.map_or(SYSFS_IB_OR_ROCE_V1, |_| SYSFS_ROCE_V2));
+        let is_v2 = entry.is_some_and(|entry| entry.gid_type == IBV_GID_TYPE_ROCE_V2);
+        kind.required("type")?.write(if is_v2 { SYSFS_ROCE_V2 } else { SYSFS_IB_OR_ROCE_V1 });
         Ok(())
     }
 
@@ -145,24 +143,32 @@ pub(crate) fn check_port(port: impl Into<u32>) -> Result<()> {
     }
 }
 
+pub(crate) fn port_capabilities(link_layer: LinkLayer) -> u32 {
+    match link_layer {
+        LinkLayer::Ethernet => IBV_PORT_CM_SUP | IBV_PORT_IP_BASED_GIDS,
+        LinkLayer::Infiniband => IBV_PORT_CM_SUP,
+    }
+}
+
 fn device_attr(device: &Device) -> ibv_device_attr {
-    let limits = device.limits();
+    let (profile, limits) = (&device.config().profile, device.limits());
+    let windows = IBV_DEVICE_MEM_WINDOW | IBV_DEVICE_MEM_WINDOW_TYPE_2B;
     let int = |limit: u32| c_int::try_from(limit).unwrap_or(c_int::MAX);
     let guid = device::guid(device.addr()).to_be();
     ibv_device_attr {
-        fw_ver: c_text(&[env!("CARGO_PKG_VERSION")]),
+        fw_ver: c_text(&[&profile.firmware]),
         node_guid: guid,
         sys_image_guid: guid,
         max_mr_size: u64::MAX,
         page_size_cap: !(page_size() as u64 - 1),
-        vendor_id: VENDOR_ID,
+        vendor_id: profile.vendor_id,
+        vendor_part_id: profile.vendor_part_id,
         device_cap_flags: IBV_DEVICE_CURR_QP_STATE_MOD
             | IBV_DEVICE_SYS_IMAGE_GUID
             | IBV_DEVICE_RC_RNR_NAK_GEN
             | IBV_DEVICE_SRQ_RESIZE
-            | IBV_DEVICE_MEM_WINDOW
-            | IBV_DEVICE_MEM_WINDOW_TYPE_2B
-            | IBV_DEVICE_MEM_MGT_EXTENSIONS,
+            | IBV_DEVICE_MEM_MGT_EXTENSIONS
+            | if limits.max_mw > 0 { windows } else { 0 },
         max_qp: int(limits.max_qp),
         max_qp_wr: int(limits.max_qp_wr),
         max_sge: int(limits.max_sge),
@@ -175,7 +181,7 @@ fn device_attr(device: &Device) -> ibv_device_attr {
         max_qp_rd_atom: limits.max_rd_atomic.into(),
         max_qp_init_rd_atom: limits.max_rd_atomic.into(),
         max_res_rd_atom: int(limits.max_qp.saturating_mul(limits.max_rd_atomic.into())),
-        atomic_cap: IBV_ATOMIC_HCA,
+        atomic_cap: if limits.atomics { IBV_ATOMIC_HCA } else { IBV_ATOMIC_NONE },
         max_mcast_grp: int(limits.max_mcast_grp),
         max_mcast_qp_attach: int(limits.max_mcast_qp_attach),
         max_total_mcast_qp_attach: int(limits
@@ -196,11 +202,17 @@ fn device_attr_ex(device: &Device) -> ibv_device_attr_ex {
     let orig_attr = device_attr(device);
     let ud_odp_caps = IBV_ODP_SUPPORT_SEND | IBV_ODP_SUPPORT_RECV | IBV_ODP_SUPPORT_SRQ_RECV;
     let uc_odp_caps = ud_odp_caps | IBV_ODP_SUPPORT_WRITE;
-    let rc_odp_caps = uc_odp_caps | IBV_ODP_SUPPORT_READ | IBV_ODP_SUPPORT_ATOMIC;
+    let atomics = if device.limits().atomics { IBV_ODP_SUPPORT_ATOMIC } else { 0 };
+    let rc_odp_caps = uc_odp_caps | IBV_ODP_SUPPORT_READ | atomics;
     let general_caps = IBV_ODP_SUPPORT | IBV_ODP_SUPPORT_IMPLICIT;
+    let odp_caps = ibv_odp_caps { general_caps, rc_odp_caps, uc_odp_caps, ud_odp_caps };
     ibv_device_attr_ex {
         orig_attr,
-        odp_caps: ibv_odp_caps { general_caps, rc_odp_caps, uc_odp_caps, ud_odp_caps },
+        odp_caps: if device.config().profile.on_demand_paging {
+            odp_caps
+        } else {
+            Default::default()
+        },
         completion_timestamp_mask: u64::MAX,
         // In kHz: the clock counts nanoseconds.
         hca_core_clock: 1_000_000,
@@ -217,20 +229,28 @@ fn port_attr(device: &Device, port: u8) -> Result<ibv_port_attr> {
     const LINK_UP: u8 = 5;
 
     check_port(port)?;
+    let (profile, lid) = (&device.config().profile, device.lid().map_or(0, Lid::get));
+    let (link_layer, flags) = match profile.link_layer {
+        LinkLayer::Ethernet => (IBV_LINK_LAYER_ETHERNET, IBV_QPF_GRH_REQUIRED),
+        LinkLayer::Infiniband => (IBV_LINK_LAYER_INFINIBAND, 0),
+    };
     Ok(ibv_port_attr {
         state: IBV_PORT_ACTIVE,
-        max_mtu: Mtu::Mtu4096.code().into(),
+        max_mtu: profile.max_mtu.code().into(),
         active_mtu: device.mtu().code().into(),
         gid_tbl_len: (u32::from(device.limits().gid_table_len) + EMPTY_GIDS) as c_int,
-        port_cap_flags: PORT_CAPABILITIES,
+        port_cap_flags: port_capabilities(profile.link_layer),
         max_msg_sz: device.limits().max_msg_size,
         pkey_tbl_len: 1,
         max_vl_num: 1,
         active_width: WIDTH_4X,
         active_speed: SPEED_QDR,
         phys_state: LINK_UP,
-        link_layer: IBV_LINK_LAYER_ETHERNET,
-        flags: IBV_QPF_GRH_REQUIRED,
+        lid,
+        // Each port gives itself its LID.
+        sm_lid: lid,
+        link_layer,
+        flags,
         ..Default::default()
     })
 }
@@ -241,12 +261,16 @@ fn gid_entry(device: &Device, port: u32, index: u32) -> Result<Option<ibv_gid_en
     if index >= filled + EMPTY_GIDS {
         return Err(Error::invalid("gid_index", index as c_int));
     }
+    let (gid_type, ndev_ifindex) = match device.config().profile.link_layer {
+        LinkLayer::Ethernet => (IBV_GID_TYPE_ROCE_V2, device.link().interface.index),
+        LinkLayer::Infiniband => (IBV_GID_TYPE_IB, 0),
+    };
     Ok((index < filled).then(|| ibv_gid_entry {
         gid: ibv_gid { raw: Gid::from(device.addr()).0 },
         gid_index: index,
         port_num: port,
-        gid_type: IBV_GID_TYPE_ROCE_V2,
-        ndev_ifindex: device.link().interface.index,
+        gid_type,
+        ndev_ifindex,
     }))
 }
 

@@ -90,7 +90,7 @@ entry! {
         if flags & IBV_REREG_MR_CHANGE_PD != 0 {
             new_pd = Context::find(&mr.context, pd)?;
         }
-        let memory = terms.memory()?;
+        let memory = terms.memory(&mr.context)?;
         let (domain, len) = (&new_pd.domain.pd, terms.len as u64);
         current.region.reregister(domain, memory, terms.iova(), len, terms.access())?;
 
@@ -138,7 +138,7 @@ entry! {
 
 fn register(pd: *mut ibv_pd, terms: Terms) -> Result<*mut ibv_mr> {
     let pd = Object::<Pd>::find(pd)?;
-    let memory = terms.memory()?;
+    let memory = terms.memory(&pd.context)?;
     let region = pd.domain.pd.register(memory, terms.iova(), terms.len as u64, terms.access())?;
     let (key, context) = (region.key(), pd.context.clone());
     let c = ibv_mr {
@@ -187,7 +187,7 @@ impl Terms {
         Self { addr: addr.expose_provenance(), len, iova, flags }
     }
 
-    fn memory(&self) -> Result<RawMemory> {
+    fn memory(&self, context: &Context) -> Result<RawMemory> {
         // A device may ignore the optional flags, such as relaxed ordering.
         let known = u32::from(Access::all().bits())
             | IBV_ACCESS_ZERO_BASED
@@ -197,6 +197,11 @@ impl Terms {
         Error::check_flags("access", self.flags, known)?;
         self.addr.checked_add(self.len).ok_or(Error::invalid("length", self.len))?;
         if self.has(IBV_ACCESS_ON_DEMAND) {
+            if !context.device().config().profile.on_demand_paging {
+                let rule =
+                    "the device has no on-demand paging; check odp_caps before asking for it";
+                return Err(Error::Rule { errno: libc::EOPNOTSUPP, rule });
+            }
             // SAFETY: the memory is the program's, which has asked for the device to reach it.
             return Ok(unsafe { RawMemory::on_demand(self.pointer().cast(), self.len) });
         }

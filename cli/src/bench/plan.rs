@@ -74,7 +74,8 @@ impl Plan {
     ) -> Result<(CompletionQueue, Vec<QueuePair>)> {
         let (max_send_wr, max_recv_wr) = (self.depth(), self.slots() as u32);
         let cq = pd.device().create_cq((max_send_wr + max_recv_wr) * self.qps)?;
-        let capacity = Capacity { max_send_wr, max_recv_wr, ..Capacity::default() };
+        let usual = Capacity::default().within(pd.device().limits());
+        let capacity = Capacity { max_send_wr, max_recv_wr, ..usual };
         let builder = pd.queue_pair(QpType::Rc, &cq, &cq).capacity(capacity).mtu(mtu);
         let qps = (0..self.qps).map(|_| builder.clone().create()).collect::<Result<_, _>>()?;
         Ok((cq, qps))

@@ -112,6 +112,18 @@ impl Default for Capacity {
 }
 
 impl Capacity {
+    /// As much of it as `limits` allow.
+    #[must_use]
+    pub fn within(self, limits: &Limits) -> Self {
+        Self {
+            max_send_wr: self.max_send_wr.min(limits.max_qp_wr),
+            max_recv_wr: self.max_recv_wr.min(limits.max_qp_wr),
+            max_send_sge: self.max_send_sge.min(limits.max_sge),
+            max_recv_sge: self.max_recv_sge.min(limits.max_sge),
+            max_inline_data: self.max_inline_data.min(limits.max_inline_data),
+        }
+    }
+
     pub(crate) fn check(&self, limits: &Limits) -> Result<(), Error> {
         Error::check_range("max_send_wr", self.max_send_wr, 0, limits.max_qp_wr)?;
         Error::check_range("max_recv_wr", self.max_recv_wr, 0, limits.max_qp_wr)?;

@@ -1,5 +1,6 @@
 //! What a requester and a responder both work with.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use softib_wire::{Header, Operation, Psn, Qpn, Service};
@@ -33,6 +34,11 @@ impl Common {
 
     pub(super) fn tag(&self) -> QpTag {
         QpTag { number: self.number, ordinal: self.ordinal }
+    }
+
+    /// The other end of a connection.
+    pub(super) fn peer(&self) -> IpAddr {
+        self.attributes.address.dgid.ip()
     }
 
     pub(super) fn accessor(&self) -> Accessor {

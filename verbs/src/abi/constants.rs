@@ -28,6 +28,7 @@ c_constants! {
     IBV_LINK_LAYER_INFINIBAND: u8 = 1 << 0;
     IBV_LINK_LAYER_ETHERNET: u8 = 1 << 1;
     IBV_QPF_GRH_REQUIRED: u8 = 1 << 0;
+    IBV_GID_TYPE_IB: u32 = 0;
     IBV_GID_TYPE_ROCE_V2: u32 = 1 << 1;
 
     IBV_ACCESS_OPTIONAL_RANGE: u32 = 0x3ff00000;

@@ -7,20 +7,21 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::{fs, io};
 
-use softib::{Gid, host};
+use softib::{Gid, Lid, LinkLayer, host};
 
 use crate::device::{self, CHAR_DEVICE, NAME};
-use crate::query::{EMPTY_GIDS, PKEY, PORT_CAPABILITIES};
+use crate::query::{EMPTY_GIDS, PKEY, port_capabilities};
 use crate::refusal::Result;
 
 pub(super) struct Tree(Vec<(PathBuf, Node)>);
 
-#[derive(Hash)]
+#[derive(Clone, Hash)]
 enum Node {
     Text(String),
     Link(String),
     Gid,
     Guid,
+    Lid,
 }
 
 impl Tree {
@@ -31,22 +32,29 @@ impl Tree {
         let netdev = interface.ok_or(softib::Error::ForeignAddress(address))?.name;
         let text = |text: &str| Node::Text(text.to_owned());
 
+        let profile = &config.profile;
+        let (link_layer, gid_type, lid) = match profile.link_layer {
+            LinkLayer::Ethernet => ("Ethernet", "RoCE v2", text("0x0")),
+            LinkLayer::Infiniband => ("InfiniBand", "IB/RoCE v1", Node::Lid),
+        };
+        let capabilities = port_capabilities(profile.link_layer);
+
         let mut port = vec![
             ("state".to_owned(), text("4: ACTIVE")),
             ("phys_state".into(), text("5: LinkUp")),
-            ("link_layer".into(), text("Ethernet")),
+            ("link_layer".into(), text(link_layer)),
             ("rate".into(), text("40 Gb/sec (4X QDR)")),
-            ("cap_mask".into(), Node::Text(format!("{PORT_CAPABILITIES:#010x}"))),
-            ("lid".into(), text("0x0")),
+            ("cap_mask".into(), Node::Text(format!("{capabilities:#010x}"))),
+            ("lid".into(), lid.clone()),
             ("lid_mask_count".into(), text("0")),
-            ("sm_lid".into(), text("0x0")),
+            ("sm_lid".into(), lid),
             ("sm_sl".into(), text("0")),
             ("pkeys/0".into(), Node::Text(format!("{PKEY:#06x}"))),
         ];
-        let filled = u32::from(config.limits.gid_table_len);
+        let filled = u32::from(profile.limits.gid_table_len);
         for index in 0..filled {
             port.push((format!("gids/{index}"), Node::Gid));
-            port.push((format!("gid_attrs/types/{index}"), text("RoCE v2")));
+            port.push((format!("gid_attrs/types/{index}"), text(gid_type)));
             port.push((format!("gid_attrs/ndevs/{index}"), text(&netdev)));
         }
         for index in filled..filled + EMPTY_GIDS {
@@ -55,7 +63,7 @@ impl Tree {
         let device = vec![
             ("node_type".to_owned(), text("1: CA")),
             ("node_desc".into(), text("softib")),
-            ("fw_ver".into(), text(env!("CARGO_PKG_VERSION"))),
+            ("fw_ver".into(), text(&profile.firmware)),
             ("node_guid".into(), Node::Guid),
             ("sys_image_guid".into(), Node::Guid),
             ("device/numa_node".into(), text("-1")),
@@ -90,6 +98,9 @@ impl Tree {
                 let guid = device::guid(device::address()?);
                 Some(groups(&[48, 32, 16, 0].map(|shift| (guid >> shift) as u16)))
             }
+            Some((_, Node::Lid)) => {
+                Some(format!("{:#x}", Lid::of(device::address()?).map_or(0, Lid::get)))
+            }
             _ => None,
         })
     }
@@ -121,7 +132,7 @@ impl Tree {
             match node {
                 Node::Text(text) => writeln!(create()?, "{text}")?,
                 Node::Link(target) => symlink(target, &path)?,
-                Node::Gid | Node::Guid => drop(create()?),
+                Node::Gid | Node::Guid | Node::Lid => drop(create()?),
             }
         }
         Ok(())

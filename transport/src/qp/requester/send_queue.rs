@@ -212,6 +212,9 @@ pub(super) fn check(
         }
         _ => return unsupported(op.kind()),
     }
+    if !config.limits.atomics && op.needs_response() && !matches!(op, SendOp::Read(_)) {
+        return Err(Error::NoAtomics(op.kind()));
+    }
     match request.data {
         Data::Sges(sges) => {
             Error::check_range("num_sge", sges.len() as u64, 0, capacity.max_send_sge.into())

@@ -67,7 +67,7 @@ impl Responder {
         let grh = envelope.grh(packet.wire_len() + icrc::LEN);
         let len = self.receives.fill(cx, grh.len() as u32, packet.payload)?;
         self.receives.fill(cx, 0, &grh)?;
-        self.receives.complete(cx, WorkKind::Recv, len, packet);
+        self.receives.complete(cx, WorkKind::Recv, len, packet, envelope.src());
         Ok(())
     }
 
@@ -85,7 +85,7 @@ impl Responder {
             cx.shared.keys.invalidate(cx.qp.accessor(), key).map_err(Violation::Invalidate)?;
         }
         if operation.position().ends() {
-            self.receives.complete(cx, WorkKind::Recv, received, packet);
+            self.receives.complete(cx, WorkKind::Recv, received, packet, cx.qp.peer());
         }
         Ok(())
     }
@@ -117,7 +117,7 @@ impl Responder {
         }
         self.message = Message::Write { target, len, received: received + carried };
         if has_immediate {
-            self.receives.complete(cx, WorkKind::RecvWrite, len, packet);
+            self.receives.complete(cx, WorkKind::RecvWrite, len, packet, cx.qp.peer());
         }
         Ok(())
     }
@@ -170,6 +170,9 @@ impl Responder {
         needed: Access,
         operation: Atomic,
     ) -> Result<u64, Violation> {
+        if !cx.shared.config.limits.atomics {
+            return Err(Violation::Unsupported);
+        }
         check_enabled(cx, needed)?;
         self.answers.check_room(cx.qp)?;
         if !word.addr.is_multiple_of(8) {

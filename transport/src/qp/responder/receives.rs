@@ -1,5 +1,7 @@
 //! A responder's supply of receives, and the one that it is filling.
 
+use std::net::IpAddr;
+
 use softib_wire::{Packet, Service};
 
 use super::Refusal;
@@ -90,10 +92,12 @@ impl Receives {
         kind: WorkKind,
         len: u32,
         last: &Packet<'_>,
+        source: IpAddr,
     ) {
         let Some(receive) = self.current.take() else { return };
         let completion = Completion {
             len,
+            source: Some(source),
             trailer: last.header.operation.trailer(),
             src_qp: if let Service::Ud(deth) = last.header.service {
                 Some(deth.src_qp)
