@@ -152,3 +152,13 @@ fn the_device_is_in_sysfs_and_dev() {
         "softib0\nlo\n4: ACTIVE\n0000:0000:0000:0000:0000:ffff:7f01:0203\nRoCE v2\nlo"
     );
 }
+
+#[test]
+fn sysfs_shows_the_address_that_its_reader_claims() {
+    let script = "gids=/sys/class/infiniband/softib0/ports/1/gids
+        cat $gids/0 $gids/3; stat -c %A $gids/0";
+    let output = stdout(&mut User::new().shell(script));
+    let lines: Vec<_> = output.lines().collect();
+    assert!(lines[0].starts_with("0000:0000:0000:0000:0000:ffff:7f2f:"), "{output}");
+    assert!(lines[1] == lines[0] && lines[2].starts_with("-r"), "{output}");
+}

@@ -1,8 +1,8 @@
 //! The device's entries in /sys and /dev, without root.
 //!
 //! Paths there are redirected to a tree that is written beside this library when a program first
-//! looks. Processes share it, so the files that depend on a process's own address are empty in it,
-//! and are served from memory instead.
+//! looks. Processes share it, so the files that depend on an address that a process picks for
+//! itself are empty in it, and are served from memory instead.
 
 mod redirect;
 mod tree;
@@ -14,7 +14,7 @@ use std::os::fd::{AsRawFd, FromRawFd, IntoRawFd};
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
-use self::redirect::{Location, is_ours};
+use self::redirect::{Location, Purpose, is_ours};
 use self::tree::Tree;
 use crate::entry::{Errno, Required, entry};
 use crate::refusal::{Error, Result};
@@ -30,7 +30,7 @@ entry! {
         let (dir, file) = unsafe { (c_path("dir", dir)?, c_path("file", file)?) };
         let path = [dir.as_os_str(), file.as_os_str()].join(OsStr::new("/"));
         let text = match is_ours(path.as_bytes()) {
-            true => fs::read(&locate(Path::new(&path))?.path)?,
+            true => fs::read(&locate(Path::new(&path), Purpose::Read)?.path)?,
             false => fs::read(path)?,
         };
         let text = [text.strip_suffix(b"\n").unwrap_or(&text), b"\0"].concat();
@@ -43,9 +43,9 @@ entry! {
     }
 
     /// Tells the shim where one of the device's paths leads.
-    fn softib_sysfs_locate(path: *const c_char, location: Option<&mut Location>) -> Errno {
+    fn softib_sysfs_locate(path: *const c_char, purpose: Purpose, location: Option<&mut Location>) -> Errno {
         // SAFETY: the path is a C string.
-        let Found { path, file } = locate(unsafe { c_path("path", path)? })?;
+        let Found { path, file } = locate(unsafe { c_path("path", path)? }, purpose)?;
         let (path, location) = (path.as_os_str().as_bytes(), location.required("location")?);
         let too_long = io::Error::from_raw_os_error(libc::ENAMETOOLONG);
         let room = location.path.get_mut(..=path.len()).ok_or(too_long)?;
@@ -61,10 +61,11 @@ struct Found {
     file: Option<File>,
 }
 
-fn locate(path: &Path) -> Result<Found> {
+fn locate(path: &Path, purpose: Purpose) -> Result<Found> {
     let tree = Tree::of_this_process()?;
     let relative = path.strip_prefix("/").unwrap_or(path);
-    let Some(text) = tree.live_text(relative)? else {
+    let live = if purpose == Purpose::Read { tree.live_text(relative)? } else { None };
+    let Some(text) = live else {
         // Joined as text, since a slash at the end has a meaning.
         let mut root = tree.write_in(&library_folder()?)?.into_os_string();
         root.push(path);

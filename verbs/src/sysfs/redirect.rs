@@ -18,12 +18,20 @@ pub struct Location {
     pub(super) fd: c_int,
 }
 
-type Locate = unsafe extern "C" fn(*const c_char, &mut Location) -> c_int;
+/// Whether a call is after a file's contents, or only its entry.
+#[repr(C)]
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    Read,
+    Inspect,
+}
+
+type Locate = unsafe extern "C" fn(*const c_char, Purpose, &mut Location) -> c_int;
 type Path = *const c_char;
 type Pointer = *mut c_void;
 
 macro_rules! redirect {
-    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $return:ty = $path:ident;)*) => {
+    ($(fn $name:ident($($arg:ident: $type:ty),*) -> $return:ty = $purpose:ident($path:ident);)*) => {
         $(mod $name {
             use super::*;
 
@@ -37,7 +45,7 @@ macro_rules! redirect {
                 let next = unsafe { std::mem::transmute::<Pointer, Option<Function>>(NEXT.get()) };
                 let Some(next) = next else { return Failure::with(libc::ENOSYS) };
                 // SAFETY: the arguments are the caller's own, but for an equally valid path.
-                unsafe { with_path($path, |$path| next($($arg),*)) }
+                unsafe { with_path($path, Purpose::$purpose, |$path| next($($arg),*)) }
             }
         })*
 
@@ -54,43 +62,43 @@ macro_rules! redirect {
 
 // The mode of the `open` family is variadic, which Linux passes like any other argument.
 redirect! {
-    fn open(path: Path, flags: c_int, mode: c_uint) -> c_int = path;
-    fn open64(path: Path, flags: c_int, mode: c_uint) -> c_int = path;
-    fn __open_2(path: Path, flags: c_int) -> c_int = path;
-    fn __open64_2(path: Path, flags: c_int) -> c_int = path;
-    fn openat(dir: c_int, path: Path, flags: c_int, mode: c_uint) -> c_int = path;
-    fn openat64(dir: c_int, path: Path, flags: c_int, mode: c_uint) -> c_int = path;
-    fn __openat_2(dir: c_int, path: Path, flags: c_int) -> c_int = path;
-    fn __openat64_2(dir: c_int, path: Path, flags: c_int) -> c_int = path;
-    fn fopen(path: Path, mode: Pointer) -> Pointer = path;
-    fn fopen64(path: Path, mode: Pointer) -> Pointer = path;
-    fn opendir(path: Path) -> Pointer = path;
-    fn scandir(path: Path, list: Pointer, filter: Pointer, compare: Pointer) -> c_int = path;
-    fn scandir64(path: Path, list: Pointer, filter: Pointer, compare: Pointer) -> c_int = path;
-    fn chdir(path: Path) -> c_int = path;
-    fn stat(path: Path, stat: Pointer) -> c_int = path;
-    fn stat64(path: Path, stat: Pointer) -> c_int = path;
-    fn lstat(path: Path, stat: Pointer) -> c_int = path;
-    fn lstat64(path: Path, stat: Pointer) -> c_int = path;
-    fn fstatat(dir: c_int, path: Path, stat: Pointer, flags: c_int) -> c_int = path;
-    fn fstatat64(dir: c_int, path: Path, stat: Pointer, flags: c_int) -> c_int = path;
-    fn statx(dir: c_int, path: Path, flags: c_int, mask: c_uint, stat: Pointer) -> c_int = path;
-    fn __xstat(version: c_int, path: Path, stat: Pointer) -> c_int = path;
-    fn __xstat64(version: c_int, path: Path, stat: Pointer) -> c_int = path;
-    fn __lxstat(version: c_int, path: Path, stat: Pointer) -> c_int = path;
-    fn __lxstat64(version: c_int, path: Path, stat: Pointer) -> c_int = path;
-    fn access(path: Path, mode: c_int) -> c_int = path;
-    fn eaccess(path: Path, mode: c_int) -> c_int = path;
-    fn euidaccess(path: Path, mode: c_int) -> c_int = path;
-    fn faccessat(dir: c_int, path: Path, mode: c_int, flags: c_int) -> c_int = path;
-    fn realpath(path: Path, buffer: Pointer) -> Pointer = path;
-    fn __realpath_chk(path: Path, buffer: Pointer, len: usize) -> Pointer = path;
-    fn readlink(path: Path, buffer: Pointer, len: usize) -> isize = path;
-    fn readlinkat(dir: c_int, path: Path, buffer: Pointer, len: usize) -> isize = path;
-    fn getxattr(path: Path, name: Pointer, value: Pointer, len: usize) -> isize = path;
-    fn lgetxattr(path: Path, name: Pointer, value: Pointer, len: usize) -> isize = path;
-    fn listxattr(path: Path, list: Pointer, len: usize) -> isize = path;
-    fn llistxattr(path: Path, list: Pointer, len: usize) -> isize = path;
+    fn open(path: Path, flags: c_int, mode: c_uint) -> c_int = Read(path);
+    fn open64(path: Path, flags: c_int, mode: c_uint) -> c_int = Read(path);
+    fn __open_2(path: Path, flags: c_int) -> c_int = Read(path);
+    fn __open64_2(path: Path, flags: c_int) -> c_int = Read(path);
+    fn openat(dir: c_int, path: Path, flags: c_int, mode: c_uint) -> c_int = Read(path);
+    fn openat64(dir: c_int, path: Path, flags: c_int, mode: c_uint) -> c_int = Read(path);
+    fn __openat_2(dir: c_int, path: Path, flags: c_int) -> c_int = Read(path);
+    fn __openat64_2(dir: c_int, path: Path, flags: c_int) -> c_int = Read(path);
+    fn fopen(path: Path, mode: Pointer) -> Pointer = Read(path);
+    fn fopen64(path: Path, mode: Pointer) -> Pointer = Read(path);
+    fn opendir(path: Path) -> Pointer = Inspect(path);
+    fn scandir(path: Path, list: Pointer, filter: Pointer, compare: Pointer) -> c_int = Inspect(path);
+    fn scandir64(path: Path, list: Pointer, filter: Pointer, compare: Pointer) -> c_int = Inspect(path);
+    fn chdir(path: Path) -> c_int = Inspect(path);
+    fn stat(path: Path, stat: Pointer) -> c_int = Inspect(path);
+    fn stat64(path: Path, stat: Pointer) -> c_int = Inspect(path);
+    fn lstat(path: Path, stat: Pointer) -> c_int = Inspect(path);
+    fn lstat64(path: Path, stat: Pointer) -> c_int = Inspect(path);
+    fn fstatat(dir: c_int, path: Path, stat: Pointer, flags: c_int) -> c_int = Inspect(path);
+    fn fstatat64(dir: c_int, path: Path, stat: Pointer, flags: c_int) -> c_int = Inspect(path);
+    fn statx(dir: c_int, path: Path, flags: c_int, mask: c_uint, stat: Pointer) -> c_int = Inspect(path);
+    fn __xstat(version: c_int, path: Path, stat: Pointer) -> c_int = Inspect(path);
+    fn __xstat64(version: c_int, path: Path, stat: Pointer) -> c_int = Inspect(path);
+    fn __lxstat(version: c_int, path: Path, stat: Pointer) -> c_int = Inspect(path);
+    fn __lxstat64(version: c_int, path: Path, stat: Pointer) -> c_int = Inspect(path);
+    fn access(path: Path, mode: c_int) -> c_int = Inspect(path);
+    fn eaccess(path: Path, mode: c_int) -> c_int = Inspect(path);
+    fn euidaccess(path: Path, mode: c_int) -> c_int = Inspect(path);
+    fn faccessat(dir: c_int, path: Path, mode: c_int, flags: c_int) -> c_int = Inspect(path);
+    fn realpath(path: Path, buffer: Pointer) -> Pointer = Inspect(path);
+    fn __realpath_chk(path: Path, buffer: Pointer, len: usize) -> Pointer = Inspect(path);
+    fn readlink(path: Path, buffer: Pointer, len: usize) -> isize = Inspect(path);
+    fn readlinkat(dir: c_int, path: Path, buffer: Pointer, len: usize) -> isize = Inspect(path);
+    fn getxattr(path: Path, name: Pointer, value: Pointer, len: usize) -> isize = Inspect(path);
+    fn lgetxattr(path: Path, name: Pointer, value: Pointer, len: usize) -> isize = Inspect(path);
+    fn listxattr(path: Path, list: Pointer, len: usize) -> isize = Inspect(path);
+    fn llistxattr(path: Path, list: Pointer, len: usize) -> isize = Inspect(path);
 }
 
 /// Calls `function` with `path`, or with the place that it is redirected to.
@@ -99,13 +107,17 @@ redirect! {
 ///
 /// `path` is null or a C string.
 #[inline]
-unsafe fn with_path<R: Failure>(path: Path, function: impl FnOnce(Path) -> R + Copy) -> R {
+unsafe fn with_path<R: Failure>(
+    path: Path,
+    purpose: Purpose,
+    function: impl FnOnce(Path) -> R + Copy,
+) -> R {
     // SAFETY: by the caller's promise.
     if path.is_null() || !is_ours(unsafe { CStr::from_ptr(path) }.to_bytes()) {
         return function(path);
     }
     // SAFETY: as above.
-    unsafe { with_location(path, function) }
+    unsafe { with_location(path, purpose, function) }
 }
 
 /// Whether `path` is in one of the folders that softib supplies.
@@ -118,7 +130,11 @@ pub(super) fn is_ours(path: &[u8]) -> bool {
 
 /// Out of line, to keep the buffer off the stack of other calls.
 #[inline(never)]
-unsafe fn with_location<R: Failure>(path: Path, function: impl FnOnce(Path) -> R + Copy) -> R {
+unsafe fn with_location<R: Failure>(
+    path: Path,
+    purpose: Purpose,
+    function: impl FnOnce(Path) -> R + Copy,
+) -> R {
     // SAFETY: the name is a C string, and the function of that name has this signature.
     let locate: Option<Locate> = unsafe {
         std::mem::transmute(libc::dlsym(libc::RTLD_DEFAULT, c"softib_sysfs_locate".as_ptr()))
@@ -126,7 +142,7 @@ unsafe fn with_location<R: Failure>(path: Path, function: impl FnOnce(Path) -> R
     let Some(locate) = locate else { return function(path) };
     let mut location = Location { path: [0; libc::PATH_MAX as usize], fd: -1 };
     // SAFETY: `path` is a C string.
-    let errno = unsafe { locate(path, &mut location) };
+    let errno = unsafe { locate(path, purpose, &mut location) };
     if errno != 0 {
         return R::with(errno);
     }

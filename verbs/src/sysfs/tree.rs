@@ -1,7 +1,7 @@
 //! What the redirected folders hold. Paths here are relative to `/`.
 
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::net::{Ipv4Addr, Ipv6Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 use std::os::unix::fs::{OpenOptionsExt, symlink};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -19,6 +19,12 @@ pub(super) struct Tree(Vec<(PathBuf, Node)>);
 enum Node {
     Text(String),
     Link(String),
+    Live(Identity),
+}
+
+/// What follows from the device's address.
+#[derive(Clone, Copy, Hash)]
+enum Identity {
     Gid,
     Guid,
     Lid,
@@ -31,11 +37,15 @@ impl Tree {
         let interface = host::interfaces()?.into_iter().find(|interface| interface.has(address));
         let netdev = interface.ok_or(softib::Error::ForeignAddress(address))?.name;
         let text = |text: &str| Node::Text(text.to_owned());
+        let identity = |fact: Identity| match config.addr {
+            Some(address) => Node::Text(fact.text(address)),
+            None => Node::Live(fact),
+        };
 
         let profile = &config.profile;
         let (link_layer, gid_type, lid) = match profile.link_layer {
             LinkLayer::Ethernet => ("Ethernet", "RoCE v2", text("0x0")),
-            LinkLayer::Infiniband => ("InfiniBand", "IB/RoCE v1", Node::Lid),
+            LinkLayer::Infiniband => ("InfiniBand", "IB/RoCE v1", identity(Identity::Lid)),
         };
         let capabilities = port_capabilities(profile.link_layer);
 
@@ -53,7 +63,7 @@ impl Tree {
         ];
         let filled = u32::from(profile.limits.gid_table_len);
         for index in 0..filled {
-            port.push((format!("gids/{index}"), Node::Gid));
+            port.push((format!("gids/{index}"), identity(Identity::Gid)));
             port.push((format!("gid_attrs/types/{index}"), text(gid_type)));
             port.push((format!("gid_attrs/ndevs/{index}"), text(&netdev)));
         }
@@ -64,8 +74,8 @@ impl Tree {
             ("node_type".to_owned(), text("1: CA")),
             ("node_desc".into(), text("softib")),
             ("fw_ver".into(), text(&profile.firmware)),
-            ("node_guid".into(), Node::Guid),
-            ("sys_image_guid".into(), Node::Guid),
+            ("node_guid".into(), identity(Identity::Guid)),
+            ("sys_image_guid".into(), identity(Identity::Guid)),
             ("device/numa_node".into(), text("-1")),
             (format!("device/net/{netdev}"), Node::Link(format!("/sys/class/net/{netdev}"))),
         ];
@@ -90,19 +100,10 @@ impl Tree {
 
     /// The contents of `path`, if they depend on this process's address.
     pub(super) fn live_text(&self, path: &Path) -> Result<Option<String>> {
-        Ok(match self.0.iter().find(|(at, _)| at == path) {
-            Some((_, Node::Gid)) => {
-                Some(groups(&Ipv6Addr::from(Gid::from(device::address()?).0).segments()))
-            }
-            Some((_, Node::Guid)) => {
-                let guid = device::guid(device::address()?);
-                Some(groups(&[48, 32, 16, 0].map(|shift| (guid >> shift) as u16)))
-            }
-            Some((_, Node::Lid)) => {
-                Some(format!("{:#x}", Lid::of(device::address()?).map_or(0, Lid::get)))
-            }
-            _ => None,
-        })
+        match self.0.iter().find(|(at, _)| at == path) {
+            Some((_, Node::Live(fact))) => Ok(Some(fact.text(device::address()?))),
+            _ => Ok(None),
+        }
     }
 
     /// Returns the root of this tree in `folder`, having written it if it was not there.
@@ -132,10 +133,20 @@ impl Tree {
             match node {
                 Node::Text(text) => writeln!(create()?, "{text}")?,
                 Node::Link(target) => symlink(target, &path)?,
-                Node::Gid | Node::Guid | Node::Lid => drop(create()?),
+                Node::Live(_) => drop(create()?),
             }
         }
         Ok(())
+    }
+}
+
+impl Identity {
+    fn text(self, address: IpAddr) -> String {
+        match self {
+            Self::Gid => groups(&Ipv6Addr::from(Gid::from(address).0).segments()),
+            Self::Guid => groups(&[48, 32, 16, 0].map(|at| (device::guid(address) >> at) as u16)),
+            Self::Lid => format!("{:#x}", Lid::of(address).map_or(0, Lid::get)),
+        }
     }
 }
 
