@@ -3,9 +3,13 @@
 //! Each test is `#[ignore = "needs tests/interop/run"]`, and has `rxe` in its path if and only if
 //! it needs the lab.
 
+mod abi;
 mod cm;
+mod drop_in;
 mod errors;
 mod example;
 mod lab;
 mod programs;
 mod rc;
+mod rdma_core;
+mod settings;

@@ -1,0 +1,121 @@
+//! The libraries against the system's headers and libraries, and how they get to a program.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::path::PathBuf;
+use std::process::Command;
+use std::time::Duration;
+
+use softib_interop::{Host, Process, free_port, scratch, staged, unprivileged};
+
+const WORKSPACE: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/../..");
+const BUILD_TIME: Duration = Duration::from_secs(600);
+
+fn output(command: &mut Command) -> String {
+    Process::spawn(command).finish()
+}
+
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn layouts_match_the_system_headers() {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(WORKSPACE).args([
+        "test",
+        "-p",
+        "softib-verbs",
+        "--lib",
+        "--",
+        "--ignored",
+        "layout",
+    ]);
+    let output = Process::spawn(&mut cargo).with_limit(BUILD_TIME).finish();
+    assert!(output.contains("abi::tests::layouts_match_the_system_headers ... ok"), "{output}");
+}
+
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn every_current_symbol_of_the_systems_libraries_is_exported() {
+    let symbols = |library: &str| -> BTreeSet<String> {
+        let table = output(Command::new("nm").args(["-D", "--defined-only", library]));
+        table.split_whitespace().filter(|word| word.contains("@@")).map(Into::into).collect()
+    };
+    let folder = output(Host::Loopback.command("printenv").arg("LD_LIBRARY_PATH"));
+    for name in ["libibverbs.so", "librdmacm.so"] {
+        let system = output(Command::new("cc").arg(format!("-print-file-name={name}")));
+        let (theirs, ours) =
+            (symbols(system.trim()), symbols(&format!("{}/{name}", folder.trim())));
+        assert!(theirs.len() > 50);
+        assert_eq!(Vec::from_iter(theirs.difference(&ours)), [""; 0]);
+    }
+}
+
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn names_and_rates_are_the_systems() {
+    let script = "
+import ctypes
+verbs = ctypes.CDLL('libibverbs.so')
+for value in range(-1, 25):
+    for kind in ['wc_status', 'event_type', 'node_type', 'port_state']:
+        name = verbs['ibv_%s_str' % kind]
+        name.restype = ctypes.c_char_p
+        print(name(value))
+    mult, mbps = verbs.ibv_rate_to_mult(value), verbs.ibv_rate_to_mbps(value)
+    print(mult, mbps, verbs.mult_to_ibv_rate(mult), verbs.mbps_to_ibv_rate(mbps))
+print(hasattr(verbs, 'softib_sysfs_locate'))
+";
+    let ours = output(Host::Loopback.command("python3").args(["-c", script]));
+    let theirs = output(unprivileged("python3").args(["-c", script]));
+    assert_eq!(ours.strip_suffix("True\n").unwrap(), theirs.strip_suffix("False\n").unwrap());
+}
+
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn a_noexec_cache_is_passed_over() {
+    let cache = scratch();
+    let script =
+        r#"mount -t tmpfs -o noexec none "$1" && XDG_CACHE_HOME=$1 TMPDIR=$2 "$3" run ibv_devices"#;
+    let fallback = tempfile::tempdir().unwrap();
+    let mut unshare = Command::new("unshare");
+    unshare.env_remove("XDG_RUNTIME_DIR").args(["--map-root-user", "--mount", "sh", "-c", script]);
+    unshare.arg("sh").args([cache.path(), fallback.path(), &staged("softib")]);
+    assert!(output(&mut unshare).contains("softib0"));
+    assert!(fallback.path().join("softib-0").exists());
+}
+
+/// Installs the last commit, then deletes every copy of its source and of its build.
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn the_installed_command_needs_no_checkout() {
+    let (work, root) = (tempfile::tempdir().unwrap(), scratch());
+    let (clone, home) = (work.path().join("clone"), work.path().join("cargo"));
+    output(Command::new("git").args(["clone", "--quiet", WORKSPACE]).arg(&clone));
+    let own_home = std::env::var_os("CARGO_HOME").map(PathBuf::from);
+    let own_home = own_home.unwrap_or_else(|| std::env::home_dir().unwrap().join(".cargo"));
+    std::fs::create_dir(&home).unwrap();
+    for shared in ["registry", "config.toml", "config"] {
+        let original = own_home.join(shared);
+        if original.exists() {
+            std::os::unix::fs::symlink(original, home.join(shared)).unwrap();
+        }
+    }
+    // Optimisation would add minutes and prove nothing more.
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.current_dir(&work).env("CARGO_HOME", home).env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0");
+    cargo.env_remove("CARGO_TARGET_DIR").args(["install", "--locked", "softib-cli", "--git"]);
+    cargo.arg(format!("file://{}", clone.display())).arg("--root").arg(root.path());
+    Process::spawn(&mut cargo).with_limit(BUILD_TIME).finish();
+    work.close().unwrap();
+
+    let port = free_port();
+    let pingpong = |server: Option<&str>| {
+        let mut command = unprivileged(root.path().join("bin/softib"));
+        command.current_dir("/").env("HOME", root.path());
+        command.args(["run", "ibv_rc_pingpong", "-c", "-g1", &format!("-p{port}")]);
+        Process::spawn(command.args(server.map(OsStr::new)))
+    };
+    let mut server = pingpong(None);
+    Host::Loopback.await_tcp_listener(&mut server, port);
+    assert!(pingpong(Some("127.0.0.1")).finish().contains("1000 iters"));
+    server.finish();
+}
