@@ -276,6 +276,13 @@ fn a_nak_fails_a_read_only_if_it_names_that_read() {
 }
 
 #[test]
+fn an_empty_read_carries_no_key() {
+    let mut s = Script::new();
+    s.post(1, READ, 0);
+    s.expect(0, ReadRequest(Reth { rkey: Key(0), ..there(0, 0) }));
+}
+
+#[test]
 fn a_read_takes_a_psn_for_each_response_and_acknowledges_what_came_before() {
     let mut s = Script::new();
     s.post(1, SendOp::SEND, 4);

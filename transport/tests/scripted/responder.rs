@@ -110,6 +110,19 @@ fn a_duplicate_is_acknowledged_with_the_newest_psn_and_not_carried_out() {
 }
 
 #[test]
+fn an_ack_never_names_a_read_or_an_atomic() {
+    let mut s = Script::new();
+    let write = WriteOnly(s.here(0, 1), None);
+    s.receive(0, write, &[9]);
+    for (n, request) in [(1, s.fetch_add(8, 1)), (2, ReadRequest(s.here(0, 4)))] {
+        s.receive(n, request, &[]);
+        s.sent();
+        s.receive(0, write, &[9]);
+        s.expect(0, ack(n as u32 + 1));
+    }
+}
+
+#[test]
 fn without_a_receive_a_send_draws_an_rnr_nak_and_later_packets_nothing() {
     let mut s = Script::new();
     for _ in 0..2 {
