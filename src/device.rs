@@ -9,7 +9,11 @@ use softib_transport::{AddressVector, Event, Instant};
 use crate::engine::Engine;
 use crate::progress::Progress;
 use crate::verbs::{CompletionQueue, ProtectionDomain};
+<<<<<<< HEAD
 use crate::{Config, Counters, Gid, Lid, Limits, LinkInfo, LinkLayer, Mtu, Result, cm};
+=======
+use crate::{Config, Counters, Faults, Gid, Health, Limits, LinkInfo, Mtu, Result, cm};
+>>>>>>> 776029c (Inject faults on live devices, and capture their packets)
 
 /// A RoCEv2 adapter with one port, at one IP address.
 ///
@@ -63,6 +67,23 @@ impl Device {
         Ok(())
     }
 
+    /// Replaces the fault rules; none puts an end to faults. Their times and matches count from
+    /// now, and their choices follow from [`Config::seed`].
+    ///
+    /// ```
+    /// let device = softib::Device::open()?;
+    /// device.set_faults(&"port-down,until=1s".parse()?)?;
+    /// # Ok::<(), softib::Error>(())
+    /// ```
+    pub fn set_faults(&self, faults: &Faults) -> Result<()> {
+        self.progress().drive(|engine, now| engine.set_faults(now, faults, self.config().seed))
+    }
+
+    /// Whether it works. Only a fault rule takes its port down or makes it fail.
+    pub fn health(&self) -> Result<Health> {
+        Ok(self.progress().lock()?.adapter.health())
+    }
+
     /// Its address.
     pub fn addr(&self) -> IpAddr {
         self.0.link.interface.addr
@@ -111,7 +132,7 @@ impl Device {
     /// What it has done so far. Packets that the kernel refused to send are the drops `unsent`.
     pub fn counters(&self) -> Result<Counters> {
         let engine = self.progress().lock()?;
-        let mut counters = engine.adapter.counters().clone();
+        let mut counters = engine.counters();
         counters
             .drops
             .extend(Some(("unsent", engine.link.unsent())).filter(|(_, count)| *count > 0));

@@ -4,11 +4,12 @@ use std::collections::HashMap;
 use std::sync::{Arc, Condvar};
 use std::time::Duration;
 
-use softib_transport::{Adapter, CqId, Event, Instant, buffer_cost};
+use softib_transport::{Adapter, Counters, CqId, Event, Instant, Parting, buffer_cost};
 
 use crate::error::IoContext;
+use crate::link::faults::{self, FaultLayer};
 use crate::link::{Link, Received};
-use crate::{Config, Result};
+use crate::{Config, Faults, Result};
 
 /// A scheduler's hiccup must not use up a retry count, however short the timeout asked for.
 const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(8);
@@ -18,6 +19,8 @@ const MAX_WINDOW: u64 = 256 * buffer_cost(4096);
 const FLUSHES_PER_STEP: usize = 4;
 /// For how many steps a socket that never empties may put off the timers.
 const MAX_BACKLOGGED_STEPS: u32 = 2048;
+/// How long a device that closes waits for the socket to take its last packets.
+const LINGER: Duration = Duration::from_millis(400);
 
 /// Who hears when an armed completion queue gets a completion.
 pub(crate) struct Listeners {
@@ -28,6 +31,7 @@ pub(crate) struct Listeners {
 pub(crate) struct Engine {
     pub(crate) adapter: Adapter,
     pub(crate) link: Link,
+    faults: FaultLayer,
     pub(crate) listeners: HashMap<CqId, Listeners>,
     pub(crate) event_handler: Option<Box<dyn FnMut(Event) + Send>>,
     pub(crate) cm_handler: Option<Box<dyn FnMut() + Send>>,
@@ -52,21 +56,46 @@ impl Engine {
         settings.window = config.window.then_some(window);
 
         let adapter = Adapter::new(settings);
-        Ok(Self {
+        let mut engine = Self {
             adapter,
             link,
+            faults: FaultLayer::new(),
             listeners: HashMap::new(),
             event_handler: None,
             cm_handler: None,
             backlogged_steps: 0,
-        })
+        };
+        engine.set_faults(Instant::ZERO, &config.faults, config.seed)?;
+        Ok(engine)
+    }
+
+    pub(crate) fn set_faults(
+        &mut self,
+        now: Instant,
+        rules: &Faults,
+        seed: Option<u64>,
+    ) -> Result<()> {
+        let seed = faults::seed(rules, seed)?;
+        self.faults.set_faults(rules, now, seed);
+        rules.sabotage(&mut self.adapter, now, seed);
+        let is_lossy = rules.touches_packets() && rules.is_random();
+        self.adapter.set_parting(if is_lossy { Parting::Always } else { Parting::AfterLoss });
+        Ok(())
+    }
+
+    /// The adapter's counters, with the faults that were injected below it.
+    pub(crate) fn counters(&self) -> Counters {
+        let mut counters = self.adapter.counters().clone();
+        self.faults.count_into(&mut counters);
+        counters
     }
 
     /// Takes in a batch of packets, runs the timers, and sends. Says whether anything arrived.
     pub(crate) fn step(&mut self, now: Instant) -> bool {
-        let adapter = &mut self.adapter;
+        let Self { adapter, faults, .. } = self;
         let received =
-            self.link.receive(|envelope, packet| adapter.handle_datagram(now, envelope, packet));
+            self.link.receive(|envelope, packet| faults.receive(now, adapter, envelope, packet));
+        let delivered = faults.deliver(now, adapter);
         // After a stall, the answers that a timer is waiting for may be in the socket already.
         if received == Received::Some && self.backlogged_steps < MAX_BACKLOGGED_STEPS {
             self.backlogged_steps += 1;
@@ -75,15 +104,15 @@ impl Engine {
             adapter.handle_timeout(now);
         }
         self.transmit(now);
-        received != Received::Nothing
+        received != Received::Nothing || delivered
     }
 
     /// Sends what the transport has to send, and then delivers its events.
     pub(crate) fn transmit(&mut self, now: Instant) {
         for _ in 0..FLUSHES_PER_STEP {
-            self.adapter.poll_transmit(now, self.link.sink());
+            self.faults.transmit(now, &mut self.adapter, &mut self.link);
             self.link.flush();
-            if self.link.is_blocked() || !self.adapter.wants_to_transmit() {
+            if self.next_transmit().is_none_or(|at| at > now) {
                 break;
             }
         }
@@ -92,10 +121,25 @@ impl Engine {
 
     /// When a step is next needed even if no packet arrives.
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        if self.adapter.wants_to_transmit() && !self.link.is_blocked() {
-            return Some(Instant::ZERO);
+        let held = self.faults.next_delivery();
+        [self.next_transmit(), held, self.adapter.poll_timeout()].into_iter().flatten().min()
+    }
+
+    /// The device or its process is about to end. Whatever fault rules hold back goes now.
+    pub(crate) fn part(&mut self, now: Instant) {
+        self.faults.stop_holding();
+        self.faults.deliver(now, &mut self.adapter);
+        self.adapter.part();
+        self.transmit(now);
+        let start = std::time::Instant::now();
+        while (self.faults.holds_outgoing() || self.link.is_blocked()) && start.elapsed() < LINGER {
+            std::thread::yield_now();
+            self.transmit(now);
         }
-        self.adapter.poll_timeout()
+    }
+
+    fn next_transmit(&self) -> Option<Instant> {
+        self.faults.next_transmit(&self.adapter).filter(|_| !self.link.is_blocked())
     }
 
     fn dispatch(&mut self) {

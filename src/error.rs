@@ -2,9 +2,10 @@
 
 use std::io;
 use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
 
-use crate::Status;
 use crate::verbs::Refusal;
+use crate::{FaultError, Status};
 
 /// The result of most calls.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -33,6 +34,7 @@ pub enum Error {
 
     #[error("{name} is {value:?}, and should be {expected}")]
     Setting { name: &'static str, value: String, expected: &'static str },
+<<<<<<< HEAD
     #[cfg(feature = "profiles")]
     #[error(transparent)]
     Profile(#[from] crate::ProfileError),
@@ -41,6 +43,12 @@ pub enum Error {
          or one from 127.47.0.1 to 127.47.191.255, which ends in the LID"
     )]
     NoLid(IpAddr),
+=======
+    #[error("bad fault rule: {0}")]
+    Fault(FaultError),
+    #[error("cannot write the capture {}: {cause}", path.display())]
+    Capture { path: PathBuf, cause: io::Error },
+>>>>>>> 776029c (Inject faults on live devices, and capture their packets)
     #[error(
         "{0} is not an address of this host; give one that `ip address` lists, \
          or none to stay on loopback"
@@ -71,6 +79,12 @@ impl From<Error> for io::Error {
             _ => io::ErrorKind::InvalidInput,
         };
         Self::new(kind, error)
+    }
+}
+
+impl From<FaultError> for Error {
+    fn from(error: FaultError) -> Self {
+        Self::Fault(error)
     }
 }
 

@@ -13,7 +13,11 @@ mod engine;
 mod error;
 pub mod host;
 mod link;
+<<<<<<< HEAD
 mod profile;
+=======
+mod output_path;
+>>>>>>> 776029c (Inject faults on live devices, and capture their packets)
 mod progress;
 mod sys;
 pub mod verbs;
@@ -24,9 +28,15 @@ pub use connection::{Connection, Listener, Message, Queues, Socket, connect};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use link::LinkInfo;
+<<<<<<< HEAD
 #[cfg(feature = "profiles")]
 pub use profile::ProfileError;
 pub use profile::{Lid, LinkLayer, Profile};
 pub use softib_transport::{Access, Counters, Limits, Remote, Status};
+=======
+pub use output_path::OutputPath;
+pub use softib_sim::{FaultError, Faults};
+pub use softib_transport::{Access, Counters, Health, Limits, Remote, Status};
+>>>>>>> 776029c (Inject faults on live devices, and capture their packets)
 pub use softib_wire::{Gid, Immediate, Key, Mtu, Psn, Qpn};
 pub use verbs::{ConnectOptions, Endpoint};

@@ -21,6 +21,7 @@ use softib_transport::Instant;
 use crate::engine::Engine;
 use crate::error::IoContext;
 use crate::link::Descriptors;
+use crate::sys::exit::{self, Farewell};
 use crate::sys::fork::Process;
 use crate::{Error, Result};
 
@@ -34,6 +35,8 @@ const YIELD_AFTER: Duration = Duration::from_micros(50);
 const NAPS: (Duration, Duration) = (Duration::from_micros(100), Duration::from_millis(2));
 /// Each time that a nap leaves packets waiting, the thread stays on duty for twice as long.
 const DUTY: (Duration, Duration) = (Duration::from_millis(2), Duration::from_secs(1));
+/// How long an exit waits for the device's last packets.
+const EXIT_WAIT: Duration = Duration::from_millis(500);
 
 /// An engine that makes progress for as long as this exists.
 pub(crate) struct Progress {
@@ -49,6 +52,8 @@ struct Shared {
     bell: EventFd,
     stopping: AtomicBool,
     napping: AtomicBool,
+    /// The process is exiting, and waits until the background thread has cleared this.
+    exiting: AtomicBool,
     /// The first and the latest poll of the current run, in nanoseconds.
     first_poll: AtomicU64,
     last_poll: AtomicU64,
@@ -93,11 +98,13 @@ impl Progress {
             bell: bell.cannot("make an event descriptor")?,
             stopping: AtomicBool::new(false),
             napping: AtomicBool::new(false),
+            exiting: AtomicBool::new(false),
             first_poll: AtomicU64::new(0),
             last_poll: AtomicU64::new(0),
         });
         let background = Background { shared: shared.clone(), descriptors };
         let thread = spawn_without_signals(move || background.run()).cannot("start a thread")?;
+        exit::register(&shared);
         Ok(Self { shared, thread: Some(thread), owner: Process::current() })
     }
 
@@ -234,6 +241,18 @@ impl Shared {
     }
 }
 
+/// The thread does the work, because the one that exits may have been interrupted holding the lock.
+impl Farewell for Shared {
+    fn say(&self) {
+        self.exiting.store(true, SeqCst);
+        self.ring();
+        let start = std::time::Instant::now();
+        while self.exiting.load(SeqCst) && start.elapsed() < EXIT_WAIT {
+            std::thread::sleep(Duration::from_micros(100));
+        }
+    }
+}
+
 struct Background {
     shared: Arc<Shared>,
     descriptors: Arc<Descriptors>,
@@ -249,6 +268,10 @@ impl Background {
             let mut state = self.shared.lock();
             let now = self.shared.now();
             let arrived = state.engine.step(now);
+            if self.shared.exiting.load(SeqCst) {
+                state.engine.part(now);
+                self.shared.exiting.store(false, SeqCst);
+            }
             let plan = Plan::of(&state.engine);
             state.plan = plan;
             drop(state);
@@ -261,6 +284,7 @@ impl Background {
             }
             self.sleep(plan);
         }
+        self.shared.lock().engine.part(self.shared.now());
     }
 
     /// Returns how long it napped, if the polling then stopped without a word.
@@ -268,7 +292,10 @@ impl Background {
         let shared = &self.shared;
         let (start, mut nap) = (shared.now(), NAPS.0);
         shared.napping.store(true, SeqCst);
-        while shared.is_polled(shared.now()) && !shared.stopping.load(SeqCst) {
+        while shared.is_polled(shared.now())
+            && !shared.stopping.load(SeqCst)
+            && !shared.exiting.load(SeqCst)
+        {
             self.wait(&mut [PollFd::new(shared.bell.as_fd(), PollFlags::POLLIN)], Some(nap));
             nap = (2 * nap).min(NAPS.1);
         }

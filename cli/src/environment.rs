@@ -39,6 +39,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
 
 /// Unpacks the libraries, and returns what must change in this process's environment to use them.
 pub fn variables(device: &DeviceOptions) -> anyhow::Result<Vec<(&'static str, OsString)>> {
+    let device = device.prepare_run()?;
     let folder = libraries::unpack()?;
 
     // The search path alone loses to DT_RPATH, and preloading alone to dlopen("libibverbs.so").
@@ -60,7 +61,7 @@ pub fn variables(device: &DeviceOptions) -> anyhow::Result<Vec<(&'static str, Os
 
     let lists = [("LD_LIBRARY_PATH", search), ("LD_PRELOAD", preload), ("ASAN_OPTIONS", asan)];
     let lists = lists.map(|(name, list)| (name, list.join(OsStr::new(":"))));
-    Ok(lists.into_iter().chain(device.variables().map(|(name, v)| (name, v.into()))).collect())
+    Ok(lists.into_iter().chain(device.variables()).collect())
 }
 
 fn inherited(name: &str, separators: &[u8]) -> Vec<OsString> {

@@ -1,6 +1,22 @@
 //! The options of a device, shared by the subcommands that open one or have a program open one.
 
+use std::ffi::OsString;
 use std::net::IpAddr;
+use std::path::PathBuf;
+
+use softib::Faults;
+
+const FAULT_HELP: &str = "\
+Make things go wrong; may be repeated [env: SOFTIB_FAULT]
+
+Packets:  drop duplicate reorder corrupt ecn (each [=1%])  delay=2ms jitter=1ms rate=1gbit
+Device:   rnr[=1%] fail=STATUS fail-reg[=1%] port-down device-fatal
+Aim:      dir=in|out op=NAME qp=N qpn=N peer=IP nth=N[..M] every=N chance=1% from=2s until=5s
+
+  --fault drop=2%,reorder=1%
+  --fault drop,op=read-response,nth=3
+  --fault drop,from=2s,until=5s
+  --fault fail=retry-exceeded,nth=100";
 
 /// Each option has a `SOFTIB_*` variable, which holds unless the option is given.
 #[derive(Clone, Debug, clap::Args)]
@@ -27,6 +43,22 @@ pub struct DeviceOptions {
     /// Do not limit the data in flight to what a peer's socket holds [env: SOFTIB_WINDOW=0]
     #[arg(long)]
     pub no_window: bool,
+
+    /// Make things go wrong; may be repeated [env: SOFTIB_FAULT]
+    #[arg(long, value_name = "SPEC", long_help = FAULT_HELP)]
+    pub fault: Vec<Faults>,
+
+    /// Repeat the random choices of --fault [default: random, and printed] [env: SOFTIB_SEED]
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+
+    /// Write every packet sent and received to a pcap file; %p is the process id [env: SOFTIB_PCAP]
+    #[arg(long, value_name = "FILE")]
+    pub pcap: Option<PathBuf>,
+
+    /// The capture has been begun, so processes add to it.
+    #[arg(skip)]
+    pcap_append: bool,
 }
 
 impl DeviceOptions {
@@ -34,20 +66,35 @@ impl DeviceOptions {
     pub fn config(&self) -> softib::Result<softib::Config> {
         softib::Config::from_variables(|wanted| {
             let given = self.variables().find(|(name, _)| *name == wanted);
-            given.map(|(_, value)| value.into()).or_else(|| std::env::var_os(wanted))
+            given.map(|(_, value)| value).or_else(|| std::env::var_os(wanted))
         })
     }
 
+    /// Checks all settings, and returns the options for a run whose processes share one seed and
+    /// one capture.
+    pub fn prepare_run(&self) -> softib::Result<Self> {
+        let mut config = self.config()?;
+        config.prepare_to_share()?;
+        let pcap = config.pcap.map(|pcap| pcap.pattern().to_owned());
+        Ok(Self { seed: config.seed, pcap, pcap_append: true, ..self.clone() })
+    }
+
     /// The variables that pass the given options on to another process.
-    pub fn variables(&self) -> impl Iterator<Item = (&'static str, String)> {
+    pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
+        let rules: Vec<_> = self.fault.iter().map(Faults::to_string).collect();
         [
             ("SOFTIB_ADDR", self.addr.map(|addr| addr.to_string())),
             ("SOFTIB_PORT", self.port.map(|port| port.to_string())),
             ("SOFTIB_TIMEOUT_SCALE", self.timeout_scale.map(|scale| scale.to_string())),
             ("SOFTIB_GSO", self.no_gso.then(|| "0".into())),
             ("SOFTIB_WINDOW", self.no_window.then(|| "0".into())),
+            ("SOFTIB_FAULT", (!rules.is_empty()).then(|| rules.join(";"))),
+            ("SOFTIB_SEED", self.seed.map(|seed| seed.to_string())),
+            ("SOFTIB_PCAP_APPEND", self.pcap.as_ref().map(|_| self.pcap_append.to_string())),
         ]
         .into_iter()
+        .map(|(name, value)| (name, value.map(OsString::from)))
+        .chain([("SOFTIB_PCAP", self.pcap.clone().map(OsString::from))])
         .filter_map(|(name, value)| Some((name, value?)))
     }
 }

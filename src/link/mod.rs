@@ -1,5 +1,7 @@
 //! The link: RoCEv2 on an unprivileged UDP socket.
 
+pub(crate) mod capture;
+pub(crate) mod faults;
 mod outbox;
 mod pacer;
 mod socket;
@@ -16,6 +18,7 @@ use socket2::Socket;
 use softib_transport::Sink;
 use softib_wire::{Envelope, Mtu, icrc};
 
+use self::capture::Capture;
 use self::outbox::Outbox;
 use self::pacer::Pacer;
 use crate::error::IoContext;
@@ -96,11 +99,13 @@ impl Link {
             Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).cannot("make an epoll descriptor")?;
         let local = (info.interface.addr, info.port).into();
         let pacer = Pacer::new(info.port, info.receive_buffer);
+        let mut outbox = Outbox::new(local, info.interface.index, info.gso, pacer);
+        outbox.capture = Capture::start(config, local)?;
         Ok(Self {
             descriptors: Arc::new(Descriptors { socket, groups }),
             groups: HashMap::new(),
             receiver: Receiver::new(),
-            outbox: Outbox::new(local, info.interface.index, info.gso, pacer),
+            outbox,
             info,
         })
     }
@@ -112,6 +117,13 @@ impl Link {
     ) -> Received {
         let (local, port) = (self.info.interface.addr, self.info.port);
         let Descriptors { socket, groups } = &*self.descriptors;
+        let capture = &mut self.outbox.capture;
+        let mut deliver = |envelope: &Envelope, datagram: &[u8], checked: Result<&[u8], _>| {
+            if let Some(capture) = capture {
+                capture.received(envelope, datagram);
+            }
+            deliver(envelope, checked);
+        };
         let mut received =
             receive_from(&mut self.receiver, socket, (local, port).into(), &mut deliver);
         if !self.groups.is_empty() {
@@ -124,6 +136,9 @@ impl Link {
                 received =
                     received.max(receive_from(&mut self.receiver, socket, dst, &mut deliver));
             }
+        }
+        if let Some(capture) = &mut self.outbox.capture {
+            capture.flush();
         }
         received
     }
@@ -170,7 +185,7 @@ fn receive_from(
     receiver: &mut Receiver,
     socket: &Socket,
     dst: SocketAddr,
-    deliver: &mut impl FnMut(&Envelope, Result<&[u8], icrc::Error>),
+    deliver: &mut impl FnMut(&Envelope, &[u8], Result<&[u8], icrc::Error>),
 ) -> Received {
     let Ok(messages) = receiver.receive(socket) else { return Received::Nothing };
     let mut count = 0;
@@ -179,13 +194,13 @@ fn receive_from(
         let Some(mut envelope) = Envelope::between(message.peer, dst) else { continue };
         (envelope.traffic_class, envelope.hop_limit) = (message.traffic_class, message.hop_limit);
         if message.bytes.is_empty() {
-            deliver(&envelope, icrc::verify(&envelope, message.bytes));
+            deliver(&envelope, message.bytes, icrc::verify(&envelope, message.bytes));
         }
         for (place, datagram) in message.bytes.chunks(message.segment_len.max(1)).enumerate() {
             // From another softib, the ID is the place in the batch. Any other is solved for.
             let mut envelope = envelope.with_id(place as u16);
             let checked = icrc::verify_recovering_id(&mut envelope, datagram);
-            deliver(&envelope, checked);
+            deliver(&envelope, datagram, checked);
         }
     }
     if count == RECEIVE_BATCH { Received::Some } else { Received::All }

@@ -5,9 +5,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::ops::Range;
 
 use socket2::Socket;
+use softib_sim::Damage;
 use softib_transport::{Route, Sink};
 use softib_wire::{Envelope, Packet, icrc};
 
+use super::capture::Capture;
 use super::pacer::Pacer;
 use super::socket::scoped;
 use crate::sys::messages::{Message, SEND_BATCH, Sender};
@@ -50,12 +52,14 @@ pub(super) struct Outbox {
     pacer: Pacer,
     /// Packets that the kernel refused, as it does without a route to the peer.
     pub(super) unsent: u64,
+    pub(super) capture: Option<Capture>,
 }
 
 impl Outbox {
     pub(super) fn new(local: SocketAddr, interface: u32, gso: bool, pacer: Pacer) -> Self {
         let (bytes, batches) = (vec![0; CAPACITY].into(), Vec::with_capacity(SEND_BATCH));
-        Self { local, interface, gso, bytes, batches, sender: Sender::new(), pacer, unsent: 0 }
+        let sender = Sender::new();
+        Self { local, interface, gso, bytes, batches, sender, pacer, unsent: 0, capture: None }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -64,13 +68,15 @@ impl Outbox {
 
     /// Sends everything, except what has to wait for room in the socket's send buffer.
     pub(super) fn flush(&mut self, socket: &Socket) {
+        if let Some(capture) = &mut self.capture {
+            capture.flush();
+        }
         while let Some(first) = self.batches.first() {
             let messages = self.batches.iter().map(|batch| Message {
                 peer: scoped(batch.route.dst, self.local.port(), self.interface),
                 bytes: &self.bytes[batch.bytes.clone()],
                 segment_len: batch.segment_len,
-                // Nothing here reacts to congestion marks, so no packet claims to be ECN-capable.
-                traffic_class: batch.route.traffic_class & !3,
+                traffic_class: batch.route.traffic_class,
                 hop_limit: batch.route.hop_limit,
             });
             let packets = first.bytes.len().div_ceil(first.segment_len);
@@ -95,20 +101,45 @@ impl Outbox {
         }
     }
 
-    /// Takes the waiting batches apart. Each packet needs a new ICRC, as its ID will now be 0.
+    /// Like [`Sink::commit`], for a packet that fault rules may have marked or corrupted.
+    #[inline]
+    pub(super) fn commit_damaged(&mut self, route: &Route, len: usize, damage: Damage) {
+        // Nothing here reacts to congestion marks, so no packet claims to be ECN-capable.
+        let route = Route { traffic_class: damage.mark(route.traffic_class & !3), ..*route };
+        let bytes = self.used()..self.used() + len + icrc::LEN;
+        let id = self.push(&route, bytes.clone());
+        let Some(envelope) = self.envelope(&route, id) else { return };
+        let datagram = &mut self.bytes[bytes];
+        icrc::seal(&envelope, datagram);
+        damage.corrupt(datagram);
+        if let Some(capture) = &mut self.capture {
+            capture.sent(&envelope, datagram);
+        }
+    }
+
+    /// Takes the waiting batches apart. Each packet's ID will now be 0, so its ICRC changes by the
+    /// difference that this makes, which leaves a corrupted packet corrupted.
     fn stop_segmenting(&mut self) {
         self.gso = false;
         for Batch { route, bytes, segment_len } in std::mem::take(&mut self.batches) {
-            for start in bytes.clone().step_by(segment_len) {
-                self.push(&route, start..bytes.end.min(start + segment_len));
+            for (id, start) in (0..).zip(bytes.clone().step_by(segment_len)) {
+                let bytes = start..bytes.end.min(start + segment_len);
+                self.push(&route, bytes.clone());
+                if let Some(old) = self.envelope(&route, id)
+                    && let Some((packet, crc)) = self.bytes[bytes].split_last_chunk_mut()
+                {
+                    let change =
+                        icrc::compute(&old, packet) ^ icrc::compute(&old.with_id(0), packet);
+                    *crc = (u32::from_le_bytes(*crc) ^ change).to_le_bytes();
+                }
             }
         }
     }
 
-    /// Adds the datagram at `bytes` to a batch, and gives it the ICRC for its place there.
-    fn push(&mut self, route: &Route, bytes: Range<usize>) {
+    /// Adds the datagram at `bytes` to a batch, and returns the IPv4 ID that it gets there.
+    fn push(&mut self, route: &Route, bytes: Range<usize>) -> u16 {
         let open = self.batches.last_mut().filter(|_| self.gso);
-        let id = match open.and_then(|batch| Some((batch.place_for(route, bytes.len())?, batch))) {
+        match open.and_then(|batch| Some((batch.place_for(route, bytes.len())?, batch))) {
             // The kernel gives segment n the IPv4 ID n.
             Some((place, batch)) => {
                 batch.bytes.end = bytes.end;
@@ -122,11 +153,13 @@ impl Outbox {
                 });
                 0
             }
-        };
-        if let Some(envelope) = Envelope::between(self.local, (route.dst, self.local.port()).into())
-        {
-            icrc::seal(&envelope.with_id(id), &mut self.bytes[bytes]);
         }
+    }
+
+    fn envelope(&self, route: &Route, id: u16) -> Option<Envelope> {
+        let envelope = Envelope::between(self.local, (route.dst, self.local.port()).into())?;
+        let Route { traffic_class, hop_limit, .. } = *route;
+        Some(Envelope { traffic_class, hop_limit, ..envelope.with_id(id) })
     }
 
     fn used(&self) -> usize {
@@ -145,8 +178,7 @@ impl Sink for Outbox {
     }
 
     fn commit(&mut self, route: &Route, len: usize) {
-        let start = self.used();
-        self.push(route, start..start + len + icrc::LEN);
+        self.commit_damaged(route, len, Damage::default());
     }
 
     fn admit(&mut self, dst: IpAddr, cost: u64) -> bool {

@@ -30,7 +30,7 @@ mod timers;
 mod window;
 mod work;
 
-pub use adapter::Adapter;
+pub use adapter::{Adapter, Parting};
 pub use completion::{Completion, Status, WorkKind};
 pub use config::{Config, Limits, node_guid};
 pub use counters::Counters;

@@ -2,14 +2,15 @@
 
 use std::collections::HashMap;
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
-use softib::Qpn;
 use softib::verbs::{CqId, Event, QpEvent, SrqId};
+use softib::{Health, Qpn};
 
 use crate::abi::*;
 use crate::context::Context;
 use crate::cq::Cq;
+use crate::device::PORT;
 use crate::entry::{MinusOne, Required, entry};
 use crate::event_queue::{EventQueue, Unacknowledged, wait_for_event};
 use crate::object::Object;
@@ -77,7 +78,11 @@ pub(crate) enum Subject {
 }
 
 #[derive(Default)]
-pub(crate) struct Routes(Mutex<HashMap<Subject, Route>>);
+pub(crate) struct Routes {
+    objects: Mutex<HashMap<Subject, Route>>,
+    /// Every context hears what happens to the port and the device.
+    contexts: Mutex<Vec<Weak<EventQueue<Pending>>>>,
+}
 
 struct Route {
     queue: Arc<EventQueue<Pending>>,
@@ -86,11 +91,31 @@ struct Route {
 }
 
 impl Routes {
+    pub(crate) fn add_context(&self, queue: &Arc<EventQueue<Pending>>) {
+        let mut contexts = lock(&self.contexts);
+        contexts.retain(|context| context.strong_count() > 0);
+        contexts.push(Arc::downgrade(queue));
+    }
+
     pub(crate) fn deliver(&self, event: Event) {
+        if let Event::Health(health) = event {
+            return self.broadcast(health);
+        }
         let Some((subject, event_type)) = translate(event) else { return };
-        if let Some(Route { queue, element, unacknowledged }) = lock(&self.0).get(&subject) {
+        if let Some(Route { queue, element, unacknowledged }) = lock(&self.objects).get(&subject) {
             let unacknowledged = unacknowledged.clone();
             queue.push(Pending { event_type, element: *element, unacknowledged });
+        }
+    }
+
+    fn broadcast(&self, health: Health) {
+        let (event_type, element) = match health {
+            Health::Active => (IBV_EVENT_PORT_ACTIVE, PORT.into()),
+            Health::PortDown => (IBV_EVENT_PORT_ERR, PORT.into()),
+            Health::Fatal => (IBV_EVENT_DEVICE_FATAL, 0),
+        };
+        for queue in lock(&self.contexts).iter().filter_map(Weak::upgrade) {
+            queue.push(Pending { event_type, element, unacknowledged: Arc::default() });
         }
     }
 }
@@ -133,7 +158,7 @@ impl EventSource {
     pub(crate) fn start(&self, element: *mut c_void) {
         let (queue, unacknowledged) = (self.queue.clone(), self.unacknowledged.clone());
         let route = Route { queue, element: element.expose_provenance(), unacknowledged };
-        lock(&self.routes.0).insert(self.subject, route);
+        lock(&self.routes.objects).insert(self.subject, route);
     }
 
     /// Takes back the events that were not read, and waits until the others are acknowledged.
@@ -143,7 +168,7 @@ impl EventSource {
     }
 
     fn stop(&self) {
-        let route = lock(&self.routes.0).remove(&self.subject);
+        let route = lock(&self.routes.objects).remove(&self.subject);
         if let Some(route) = route {
             self.queue.withdraw(|pending| pending.element == route.element);
         }

@@ -56,6 +56,7 @@ impl Context {
             handles: AtomicU32::new(0),
             commands: File::open("/dev/null")?.into(),
         };
+        context.shared.routes.add_context(&context.events);
         let c = verbs_context {
             context: ibv_context {
                 device: device::listed().cast_mut(),

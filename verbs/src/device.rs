@@ -133,6 +133,12 @@ pub(crate) fn address() -> Result<IpAddr> {
     }
 }
 
+/// Whether the port is active, as it is whenever the device is not open.
+pub(crate) fn is_active() -> Result<bool> {
+    let open = Lease(lock(CLAIM.get()).open.upgrade());
+    Ok(open.0.is_none() || open.device.health()? == softib::Health::Active)
+}
+
 pub(crate) fn listed() -> *const ibv_device {
     &LISTED.device
 }

@@ -112,10 +112,14 @@ fn device_errno(error: &softib::Error) -> c_int {
             | Refusal::ReceiveQueueFull(_),
         ) => libc::ENOMEM,
         Refused(Refusal::BeyondLoopback { .. }) => libc::ENETUNREACH,
+        Refused(Refusal::RegistrationSabotaged) => libc::ENOMEM,
+        Refused(Refusal::DeviceFatal) => libc::EIO,
         ForeignAddress(_) => libc::EADDRNOTAVAIL,
         AddressTaken(_) | PortTaken(_) => libc::EADDRINUSE,
         LinkTooNarrow { .. } => libc::ENETDOWN,
-        Io { cause, .. } => cause.raw_os_error().unwrap_or(libc::EIO),
+        Io { cause, .. } | softib::Error::Capture { cause, .. } => {
+            cause.raw_os_error().unwrap_or(libc::EIO)
+        }
         _ => libc::EINVAL,
     }
 }

@@ -73,7 +73,8 @@ pub struct Args {
     device: DeviceOptions,
 }
 
-pub fn main(args: Args) -> Result<ExitCode> {
+pub fn main(mut args: Args) -> Result<ExitCode> {
+    args.device = args.device.prepare_run()?;
     let mut config = args.device.config()?;
     if args.serve_parent {
         server::serve(&Device::with_config(config)?, Control::to_parent())?;

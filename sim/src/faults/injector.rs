@@ -274,6 +274,11 @@ impl Damage {
         if self.congested { traffic_class | CONGESTION_EXPERIENCED } else { traffic_class }
     }
 
+    /// Whether a bit is to be flipped.
+    pub fn corrupts(self) -> bool {
+        self.flip.is_some()
+    }
+
     /// Flips the bit, if there is one to flip, in a packet with its ICRC.
     pub fn corrupt(self, datagram: &mut [u8]) {
         /// The one byte of the BTH that the ICRC leaves out: a flip there would go unnoticed.

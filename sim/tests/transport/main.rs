@@ -1,5 +1,6 @@
 //! Two ends of the transport talking to each other, in virtual time.
 
+mod faults;
 mod pair;
 mod properties;
 mod transfers;

@@ -4,8 +4,11 @@ mod health;
 mod management;
 mod memory;
 mod multicast;
+mod parting;
 mod queue_pairs;
 mod queues;
+
+use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
@@ -13,6 +16,8 @@ use softib_wire::{Envelope, Gid, PKey, Packet, Psn, Qpn, icrc};
 
 use self::health::Unplugged;
 use self::management::Management;
+use self::parting::LastAck;
+pub use self::parting::Parting;
 use crate::qp::Qp;
 use crate::resources::Resources;
 use crate::schedule::{Schedule, Turn};
@@ -37,6 +42,8 @@ pub struct Adapter {
     psns: Shuffle,
     qps_made: u64,
     health: Health,
+    parting: Parting,
+    last_acks: VecDeque<LastAck>,
 }
 
 impl Adapter {
@@ -54,6 +61,8 @@ impl Adapter {
             psns: Shuffle::new(config.seed, Purpose::Psns, 0..=0xff_ffff),
             qps_made: 0,
             health: Health::Active,
+            parting: Parting::Never,
+            last_acks: VecDeque::new(),
             shared: Resources::new(config),
         }
     }
@@ -116,6 +125,7 @@ impl Adapter {
     }
 
     fn transmit(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.transmit_last_acks(sink);
         self.transmit_management(sink);
         while sink.has_room()
             && let Some(turn) = self.schedule.next_turn()
@@ -140,7 +150,9 @@ impl Adapter {
 
     /// Whether [`poll_transmit`](Self::poll_transmit) has anything to do.
     pub fn wants_to_transmit(&self) -> bool {
-        self.schedule.has_turns() || self.management.cm.wants_to_transmit()
+        self.schedule.has_turns()
+            || self.management.cm.wants_to_transmit()
+            || !self.last_acks.is_empty()
     }
 
     /// When [`handle_timeout`](Self::handle_timeout) is next due.

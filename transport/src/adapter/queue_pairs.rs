@@ -2,7 +2,7 @@
 
 use softib_wire::Qpn;
 
-use super::Adapter;
+use super::{Adapter, parting};
 use crate::qp::Qp;
 use crate::{AddressVector, Counters, Error, Event, Instant, Object, QpChange, QpInfo, QpSpec};
 use crate::{QpState, QpTag, RecvRequest, SendRequest};
@@ -59,6 +59,7 @@ impl Adapter {
             return Err(Error::InUse(Object::QueuePair));
         }
         let mut qp = self.qps.remove(&qpn).ok_or(NO_QP)?;
+        self.last_acks.extend(parting::last_acks(&qp, self.parting));
         qp.reset(now, &mut self.shared);
         self.count_users(qp.spec(), |users| *users -= 1);
         self.shared.events.retain(|event| !matches!(event, Event::Qp(of, _) if *of == qpn));

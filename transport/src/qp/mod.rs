@@ -8,7 +8,7 @@ mod responder;
 
 use std::net::IpAddr;
 
-use softib_wire::{Envelope, Packet, Qpn, Service};
+use softib_wire::{Envelope, Header, Packet, Qpn, Service};
 
 pub use self::attributes::{
     AckTimeout, AddressVector, Capacity, QpAttributes, QpInfo, QpSpec, QpState, QpType, Retries,
@@ -18,11 +18,11 @@ use self::context::{Broken, Common, Context};
 pub(crate) use self::requester::Pause;
 use self::requester::Requester;
 use self::responder::Responder;
-use crate::QpTag;
 use crate::resources::Resources;
 use crate::schedule::Booking;
 use crate::window::{Allowance, Feedback};
-use crate::{Config, Counters, Discard, Error, Instant, QpEvent, RecvRequest, SendRequest, Sink};
+use crate::{Config, Counters, Discard, Error, Instant, QpEvent, QpTag, RecvRequest};
+use crate::{Route, SendRequest, Sink};
 
 pub(crate) struct Qp {
     common: Common,
@@ -223,6 +223,12 @@ impl Qp {
         let (sq_psn, rq_psn) = (self.requester.next_psn(), self.responder.expected_psn());
         let attributes = QpAttributes { sq_psn, rq_psn, ..attributes };
         QpInfo { spec, state, attributes, draining: self.is_draining() }
+    }
+
+    /// An ACK for all the requests that it has carried out, if it owes ACKs and there were any.
+    pub(crate) fn last_ack(&self) -> Option<(Route, Header)> {
+        let (ack, psn) = self.responder.last_ack().filter(|_| self.common.is_reliable())?;
+        Some((self.common.attributes.address.route(), self.common.header(ack, psn)))
     }
 
     pub(crate) fn has_requests(&self) -> bool {

@@ -6,7 +6,7 @@ mod answers;
 mod execute;
 mod receives;
 
-use softib_wire::{Envelope, Msn, NakCode, Packet, Psn, Syndrome};
+use softib_wire::{Aeth, Envelope, Msn, NakCode, Operation, Packet, Psn, Syndrome};
 
 use self::answers::Answers;
 use self::receives::Receives;
@@ -70,6 +70,11 @@ impl Responder {
 
     pub(super) fn expected_psn(&self) -> Psn {
         self.expected
+    }
+
+    pub(super) fn last_ack(&self) -> Option<(Operation, Psn)> {
+        let ack = Operation::Acknowledge(Aeth::ack(self.msn));
+        self.heard_from_peer.then_some((ack, self.expected.minus(1)))
     }
 
     pub(super) fn post(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {

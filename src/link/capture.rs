@@ -1,0 +1,201 @@
+//! The layer next to the socket that writes each packet to a pcap file.
+//!
+//! Nothing is kept back in the process: packets are in the file before they are sent, and before
+//! the program can see what they did. Any number of devices may share a file. They agree by locks
+//! on single bytes of it, which the kernel lifts when a process dies.
+
+use std::collections::HashMap;
+use std::fs::File;
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::io::{self, Write};
+use std::net::{IpAddr, SocketAddr};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, fcntl};
+use softib_sim::pcap::{self, FILE_HEADER, RECORD_HEADER_LEN};
+use softib_wire::Envelope;
+
+use crate::sys::fork::{self, Private};
+use crate::{Config, Error, OutputPath, Result};
+
+/// Whoever changes the file holds this byte.
+const WRITING: i64 = 0;
+/// From here on, each device holds a byte that follows from its address for as long as it is open.
+const DEVICES: i64 = 1;
+const PEERS_KEPT: usize = 4096;
+
+pub(super) struct Capture {
+    /// `None` once a write has failed.
+    file: Option<Private<File>>,
+    path: PathBuf,
+    local: SocketAddr,
+    /// The file is known to hold whole records up to here.
+    checked: u64,
+    records: Vec<u8>,
+    /// Whether each peer writes to this file too.
+    peers: HashMap<IpAddr, bool>,
+}
+
+/// Checks that captures can be written to `pattern`, and empties the file if it is not in use.
+pub(crate) fn prepare(pattern: &OutputPath, append: bool) -> Result<()> {
+    let path = pattern.expand();
+    let prepare = || {
+        let existed = path.exists();
+        begin(&*open(&path)?, !append)?;
+        // This process may never open a device.
+        if pattern.is_per_process() && !existed { std::fs::remove_file(&path) } else { Ok(()) }
+    };
+    prepare().map_err(|cause| Error::Capture { path, cause })
+}
+
+impl Capture {
+    /// Starts the capture that `config` asks for, if any, for the device at `local`.
+    pub(super) fn start(config: &Config, local: SocketAddr) -> Result<Option<Self>> {
+        let Some(pattern) = &config.pcap else { return Ok(None) };
+        let path = pattern.expand();
+        let is_shared = config.pcap_append && !pattern.is_per_process();
+        let start = || {
+            let file = open(&path)?;
+            begin(&file, is_first_use(&path) && !is_shared)?;
+            lock(&file, libc::F_RDLCK, byte_of(local))?;
+            lock(&file, libc::F_UNLCK, WRITING)?;
+            Ok(file)
+        };
+        let file = Some(start().map_err(|cause| Error::Capture { path: path.clone(), cause })?);
+        let (checked, peers) = (FILE_HEADER.len() as u64, HashMap::from([(local.ip(), true)]));
+        Ok(Some(Self { file, path, local, checked, records: Vec::new(), peers }))
+    }
+
+    pub(super) fn sent(&mut self, envelope: &Envelope, datagram: &[u8]) {
+        if self.file.is_some() {
+            let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
+            pcap::append(&mut self.records, time, envelope, datagram);
+        }
+    }
+
+    /// A packet that its sender has written to this file would look like a duplicate.
+    pub(super) fn received(&mut self, envelope: &Envelope, datagram: &[u8]) {
+        let Some(file) = &self.file else { return };
+        if self.peers.len() > PEERS_KEPT {
+            self.peers.retain(|_, shares| *shares);
+        }
+        let peer = SocketAddr::new(envelope.src(), self.local.port());
+        let shares = || is_locked(file, byte_of(peer), 1).unwrap_or(false);
+        if !*self.peers.entry(peer.ip()).or_insert_with(shares) {
+            self.sent(envelope, datagram);
+        }
+    }
+
+    /// Writes what has been recorded. A full disk ends the capture, not the program.
+    pub(super) fn flush(&mut self) {
+        let Some(file) = self.file.as_ref().filter(|_| !self.records.is_empty()) else { return };
+        match append(file, self.checked, &self.records) {
+            Ok(end) => self.checked = end,
+            Err(error) => {
+                let line =
+                    format!("softib: the capture {} ends here: {error}\n", self.path.display());
+                let _ = io::stderr().write_all(line.as_bytes());
+                self.file = None;
+            }
+        }
+        self.records.clear();
+    }
+}
+
+/// A forked child must not keep the locks alive.
+fn open(path: &Path) -> io::Result<Private<File>> {
+    let file = Private::open(|| {
+        File::options().read(true).write(true).create(true).truncate(false).open(path)
+    })?;
+    match file.metadata()?.is_file() {
+        true => Ok(file),
+        false => Err(io::Error::other("it is not a regular file")),
+    }
+}
+
+/// Takes the lock for writing, and sees to it that the file is a capture.
+fn begin(file: &File, afresh: bool) -> io::Result<()> {
+    lock(file, libc::F_WRLCK, WRITING)?;
+    let mut header = [0; FILE_HEADER.len()];
+    let is_capture = file.read_exact_at(&mut header, 0).is_ok() && header == FILE_HEADER;
+    if !is_capture || afresh && !is_locked(file, DEVICES, 0)? {
+        file.set_len(0)?;
+        file.write_all_at(&FILE_HEADER, 0)?;
+    }
+    Ok(())
+}
+
+/// A device that is opened again goes on with its process's capture.
+fn is_first_use(path: &Path) -> bool {
+    static USED: Mutex<Vec<PathBuf>> = Mutex::new(Vec::new());
+    let mut is_first = false;
+    fork::postpone(|| {
+        let mut used = USED.lock().unwrap_or_else(PoisonError::into_inner);
+        is_first = !used.iter().any(|used| used == path);
+        used.extend(is_first.then(|| path.to_owned()));
+    });
+    is_first
+}
+
+/// Adds `records` after the last whole record, and returns where they end.
+fn append(file: &File, checked: u64, records: &[u8]) -> io::Result<u64> {
+    lock(file, libc::F_WRLCK, WRITING)?;
+    let start = cut_torn_record(file, checked)?;
+    if let Err(error) = file.write_all_at(records, start) {
+        file.set_len(start)?;
+        return Err(error);
+    }
+    lock(file, libc::F_UNLCK, WRITING)?;
+    Ok(start + records.len() as u64)
+}
+
+/// A process that is killed while it writes leaves part of a record. Returns the file's new length.
+fn cut_torn_record(file: &File, checked: u64) -> io::Result<u64> {
+    let len = file.metadata()?.len();
+    if len < checked {
+        return Err(io::Error::other("something else has truncated it"));
+    }
+    let (mut end, mut header) = (checked, [0; RECORD_HEADER_LEN]);
+    while end + RECORD_HEADER_LEN as u64 <= len {
+        file.read_exact_at(&mut header, end)?;
+        match end + pcap::record_len(header) {
+            next if next <= len => end = next,
+            _ => break,
+        }
+    }
+    if end < len {
+        file.set_len(end)?;
+    }
+    Ok(end)
+}
+
+fn byte_of(device: SocketAddr) -> i64 {
+    let mut hash = DefaultHasher::new();
+    (device.ip(), device.port()).hash(&mut hash);
+    DEVICES + (hash.finish() >> 2) as i64
+}
+
+/// These locks belong to the open file, so they also keep apart the devices of one process.
+fn lock(file: &File, kind: libc::c_int, byte: i64) -> io::Result<()> {
+    loop {
+        match fcntl(file, FcntlArg::F_OFD_SETLKW(&range(kind, byte, 1))) {
+            Err(Errno::EINTR) => {}
+            result => return Ok(result.map(drop)?),
+        }
+    }
+}
+
+/// Whether another device holds any of `len` bytes, or with 0 any byte, from `start` on.
+fn is_locked(file: &File, start: i64, len: i64) -> io::Result<bool> {
+    let mut probe = range(libc::F_WRLCK, start, len);
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut probe))?;
+    Ok(probe.l_type != libc::F_UNLCK as libc::c_short)
+}
+
+fn range(kind: libc::c_int, l_start: i64, l_len: i64) -> libc::flock {
+    libc::flock { l_type: kind as _, l_whence: libc::SEEK_SET as _, l_start, l_len, l_pid: 0 }
+}

@@ -1,0 +1,194 @@
+//! The layer between the transport and its link where fault rules act on packets.
+
+use std::io::Write;
+use std::net::IpAddr;
+use std::sync::OnceLock;
+use std::time::Duration;
+
+use softib_sim::{Direction, Faults, Injector, Passage};
+use softib_transport::{Adapter, Counters, Instant, QpTag, Route, Sink};
+use softib_wire::{Envelope, icrc};
+
+use super::Link;
+use crate::Result;
+use crate::error::IoContext;
+
+/// How far the transport may run ahead of a `rate`, so that a late wake-up leaves no gap.
+const LEAD: Duration = Duration::from_millis(2);
+/// How many packets the transport may write in one go, though none of them fills the link.
+const BURST: u32 = 256;
+const END_OF_TIME: Instant = Instant::from_nanos(u64::MAX);
+
+pub(crate) struct FaultLayer {
+    outgoing: Injector<(Route, Vec<u8>)>,
+    incoming: Injector<(Envelope, Vec<u8>)>,
+    /// Where the transport builds a packet.
+    scratch: Vec<u8>,
+    /// The device will soon be gone, so nothing waits any more.
+    closing: bool,
+}
+
+impl FaultLayer {
+    pub(crate) fn new() -> Self {
+        let (outgoing, incoming) = (Injector::new(Direction::Out), Injector::new(Direction::In));
+        Self { outgoing, incoming, scratch: Vec::new(), closing: false }
+    }
+
+    pub(crate) fn set_faults(&mut self, faults: &Faults, now: Instant, seed: u64) {
+        self.outgoing.set_faults(faults, now, seed);
+        self.incoming.set_faults(faults, now, seed);
+    }
+
+    /// Takes a datagram from the link, on its way to `adapter`.
+    #[inline]
+    pub(crate) fn receive(
+        &mut self,
+        now: Instant,
+        adapter: &mut Adapter,
+        envelope: &Envelope,
+        checked: Result<&[u8], icrc::Error>,
+    ) {
+        match checked {
+            Ok(packet) if !self.incoming.is_idle() => {
+                let passage = Passage::arriving(adapter, envelope, packet);
+                self.incoming.push(now, passage, || (*envelope, packet.to_vec()));
+            }
+            _ => adapter.handle_datagram(now, envelope, checked),
+        }
+    }
+
+    /// Gives `adapter` the incoming packets whose time has come. Says whether there were any.
+    pub(crate) fn deliver(&mut self, now: Instant, adapter: &mut Adapter) -> bool {
+        let mut any = false;
+        while let Some(((mut envelope, mut packet), damage)) = self.incoming.pop(self.horizon(now))
+        {
+            envelope.traffic_class = damage.mark(envelope.traffic_class);
+            if damage.corrupts() {
+                packet.extend(icrc::compute(&envelope, &packet).to_le_bytes());
+                damage.corrupt(&mut packet);
+                adapter.handle_datagram(now, &envelope, icrc::verify(&envelope, &packet));
+            } else {
+                adapter.handle_datagram(now, &envelope, Ok(&packet));
+            }
+            any = true;
+        }
+        any
+    }
+
+    /// Fills `link` with the outgoing packets whose time has come, and with new ones of `adapter`.
+    #[inline]
+    pub(crate) fn transmit(&mut self, now: Instant, adapter: &mut Adapter, link: &mut Link) {
+        if self.outgoing.is_idle() {
+            return adapter.poll_transmit(now, link.sink());
+        }
+        let mut intake = Intake { layer: self, link, now, sender: QpTag::MANAGEMENT, room: BURST };
+        intake.release();
+        adapter.poll_transmit(now, &mut intake);
+    }
+
+    /// When [`transmit`](Self::transmit) next has something to do.
+    #[inline]
+    pub(crate) fn next_transmit(&self, adapter: &Adapter) -> Option<Instant> {
+        if self.outgoing.is_idle() {
+            return adapter.wants_to_transmit().then_some(Instant::ZERO);
+        }
+        let new = adapter.wants_to_transmit().then(|| self.ready_at(LEAD / 2));
+        let next = new.into_iter().chain(self.outgoing.poll_timeout()).min();
+        next.map(|at| if self.closing { Instant::ZERO } else { at })
+    }
+
+    /// When [`deliver`](Self::deliver) next has something to do.
+    pub(crate) fn next_delivery(&self) -> Option<Instant> {
+        self.incoming.poll_timeout()
+    }
+
+    /// Lets every packet go at once from now on.
+    pub(crate) fn stop_holding(&mut self) {
+        self.closing = true;
+    }
+
+    pub(crate) fn holds_outgoing(&self) -> bool {
+        self.outgoing.poll_timeout().is_some()
+    }
+
+    pub(crate) fn count_into(&self, counters: &mut Counters) {
+        self.outgoing.count_into(counters);
+        self.incoming.count_into(counters);
+    }
+
+    /// The time up to which packets are due.
+    fn horizon(&self, now: Instant) -> Instant {
+        if self.closing { END_OF_TIME } else { now }
+    }
+
+    /// When no more than `lead` of packets is waiting for a `rate`.
+    fn ready_at(&self, lead: Duration) -> Instant {
+        Instant::ZERO + (self.outgoing.busy_until() - (Instant::ZERO + lead))
+    }
+}
+
+/// The sink that the transport sees while there are rules.
+struct Intake<'a> {
+    layer: &'a mut FaultLayer,
+    link: &'a mut Link,
+    now: Instant,
+    sender: QpTag,
+    room: u32,
+}
+
+impl Intake<'_> {
+    fn release(&mut self) {
+        while self.link.outbox.has_room()
+            && let Some(((route, packet), damage)) =
+                self.layer.outgoing.pop(self.layer.horizon(self.now))
+        {
+            self.link.outbox.reserve(packet.len()).copy_from_slice(&packet);
+            self.link.outbox.commit_damaged(&route, packet.len(), damage);
+        }
+    }
+}
+
+impl Sink for Intake<'_> {
+    fn has_room(&self) -> bool {
+        self.room > 0
+            && self.link.outbox.has_room()
+            && self.layer.ready_at(LEAD) <= self.layer.horizon(self.now)
+    }
+
+    fn reserve(&mut self, len: usize) -> &mut [u8] {
+        self.layer.scratch.resize(len, 0);
+        &mut self.layer.scratch
+    }
+
+    fn commit(&mut self, route: &Route, len: usize) {
+        let packet = &self.layer.scratch[..len];
+        let passage = Passage { packet, peer: route.dst, qp: self.sender };
+        self.layer.outgoing.push(self.now, passage, || (*route, packet.to_vec()));
+        self.room = self.room.saturating_sub(1);
+        self.release();
+    }
+
+    fn admit(&mut self, dst: IpAddr, cost: u64) -> bool {
+        self.link.outbox.admit(dst, cost)
+    }
+
+    fn set_sender(&mut self, qp: QpTag) {
+        self.sender = qp;
+    }
+}
+
+/// The seed for `faults`: the one `given`, or else one for the whole process, which is printed.
+pub(crate) fn seed(faults: &Faults, given: Option<u64>) -> Result<u64> {
+    static CHOSEN: OnceLock<u64> = OnceLock::new();
+    if given.is_some() || !faults.is_random() {
+        return Ok(given.unwrap_or_default());
+    }
+    let random = getrandom::u32().cannot("get random bytes")?;
+    Ok(*CHOSEN.get_or_init(|| {
+        let line =
+            format!("softib: to repeat these faults: --seed {random}, or SOFTIB_SEED={random}\n");
+        // A closed stderr is not ours to mind.
+        let _ = std::io::stderr().write_all(line.as_bytes());
+        random.into()
+    }))
+}
