@@ -197,6 +197,7 @@ static void destroying_an_id(void) {
 	// The request is withdrawn by the time that a later one arrives, and no event has said so.
 	client = caller(server);
 	struct rdma_cm_id *second = show(servers);
+	printf("  events: %d\n", poll(&(struct pollfd){.fd = servers->fd, .events = POLLIN}, 1, 100));
 	TRY("accept a withdrawn request", rdma_accept(child, &(struct rdma_conn_param){.qp_num = 9}));
 	end(child);
 

@@ -104,7 +104,7 @@ impl ConnectionManager {
             remote_qpn: req.qpn,
             send_psn: req.starting_psn,
             receive_psn: Psn::truncate(self.noise.next()),
-            ack_timeout: req.primary.ack_timeout,
+            ack_timeout: self.unstretch(req.primary.ack_timeout),
             retry_count: req.retry_count,
             rnr_retry_count: req.rnr_retry_count,
             max_rd_atomic: req.responder_resources.min(self.config.limits.max_rd_atomic),

@@ -115,9 +115,17 @@ fn an_unanswered_req_is_sent_sixteen_times_in_a_minute() {
 fn the_timeout_scale_stretches_our_waits_and_the_peers() {
     let mut client = End::new(1, 10);
     client.connect();
-    let Message::Req(req) = client.sends("REQ").mad.message else { unreachable!() };
+    let sent = client.sends("REQ");
+    let Message::Req(req) = sent.mad.message else { unreachable!() };
     assert_eq!((req.local_response_timeout.code(), req.primary.ack_timeout.code()), (24, 21));
     assert_eq!(client.waits().as_millis(), 2684);
+
+    for (scale, ack_timeout) in [(1, 21), (16, 17), (1000, 17)] {
+        let mut server = End::new(2, scale);
+        server.cm.listen(SERVICE, 0);
+        let theirs = server.takes_request(sent);
+        assert_eq!(server.cm.parameters(theirs).unwrap().ack_timeout.code(), ack_timeout);
+    }
 }
 
 #[test]

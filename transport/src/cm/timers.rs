@@ -5,7 +5,7 @@ use std::time::Duration;
 use softib_wire::cm::{Message, Req, Timeout};
 
 use super::connection::{Connection, State};
-use super::{ConnectionManager, EventKind};
+use super::{ConnectionManager, EventKind, Target};
 use crate::Instant;
 
 /// How long either end may take to answer, as Linux has it: 4.3 s.
@@ -147,5 +147,12 @@ impl ConnectionManager {
     /// `timeout` as we tell it to a peer, who should wait for us as long as we would for it.
     pub(super) fn advertise(&self, timeout: Timeout) -> Timeout {
         Timeout::at_least(self.stretch(timeout))
+    }
+
+    /// A peer's ACK timeout as our QP should have it. The QP applies the scale, so one that the
+    /// peer has stretched already must not be stretched twice.
+    pub(super) fn unstretch(&self, timeout: Timeout) -> Timeout {
+        let plain = Timeout::at_least(timeout.duration() / self.config.timeout_scale.max(1));
+        plain.max(timeout.min(Target::ACK_TIMEOUT))
     }
 }

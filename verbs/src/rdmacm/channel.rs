@@ -157,8 +157,18 @@ impl Id {
     /// Starts reporting to a channel.
     pub(super) fn join(&self, membership: &Membership) {
         field!(self.channel = membership.channel.handle());
+        if lock(&self.progress).muted {
+            return;
+        }
         let (channel, id) = (membership.channel.clone(), self.handle().addr());
         self.cm.on_event(move || channel.0.push(Pending { id, news: News::Manager }));
+    }
+
+    /// Starts reporting on a request, which has now been accepted.
+    pub(super) fn unmute(&self) {
+        let membership = lock(&self.membership);
+        lock(&self.progress).muted = false;
+        self.join(&membership);
     }
 
     /// Stops reporting to a channel, and takes back what it has not delivered.

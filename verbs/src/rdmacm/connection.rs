@@ -38,12 +38,11 @@ entry! {
             return Ok(());
         }
         queue_pair::connect(&id, Some(&offer))?;
-        let muted = std::mem::take(&mut lock(&id.progress).muted);
         if let Err(error) = id.cm.accept(&offer) {
-            lock(&id.progress).muted = muted;
             queue_pair::fail(&id)?;
             return Err(error.into());
         }
+        id.unmute();
         id.complete()
     }
 

@@ -170,7 +170,6 @@ fn requested(listener: &Id, request: cm::Id, offer: Offer) -> Result<Draft> {
     let membership = lock(&listener.membership).inherit()?;
     let request = Id::create(request, membership, field!(listener.context), field!(listener.ps))?;
     request.show_route();
-    lock(&request.progress).muted = true;
     let mut draft = Draft::new(RDMA_CM_EVENT_CONNECT_REQUEST, 0);
     (draft.event.id, draft.event.listen_id) = (request.handle(), listener.handle());
     Ok(match request.cm.qp_type() {

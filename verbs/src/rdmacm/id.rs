@@ -159,12 +159,13 @@ impl Id {
             QpType::Ud => IBV_QPT_UD,
             _ => IBV_QPT_RC,
         };
+        let is_request = cm.peer_addr().is_some();
         let state = State {
             cm,
             opened: Opened::get()?,
             membership: Mutex::new(membership),
             unacknowledged: Arc::default(),
-            progress: Mutex::default(),
+            progress: Mutex::new(Progress { muted: is_request, ..Progress::default() }),
             groups: Mutex::default(),
             qp_template: Mutex::default(),
         };
