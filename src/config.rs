@@ -7,13 +7,9 @@ use std::str::FromStr;
 
 use softib_wire::{Gid, UDP_PORT};
 
-<<<<<<< HEAD
-use crate::{Error, Profile, Result};
-=======
 use crate::error::IoContext;
 use crate::link::{capture, faults};
-use crate::{Error, Faults, Limits, OutputPath, Result};
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
+use crate::{Error, Faults, OutputPath, Profile, Result};
 
 /// How a [`Device`](crate::Device) is opened.
 #[derive(Clone, Debug)]
@@ -36,12 +32,8 @@ pub struct Config {
     pub timeout_scale: u32,
     /// The socket's receive buffer in bytes. Linux grants up to twice `net.core.rmem_max`.
     pub receive_buffer: usize,
-<<<<<<< HEAD
     /// What the device claims to be, and its limits (`SOFTIB_PROFILE`).
     pub profile: Profile,
-=======
-    /// How many objects there may be, and how large.
-    pub limits: Limits,
     /// What goes wrong on purpose (`SOFTIB_FAULT`), with times that count from the opening.
     pub faults: Faults,
     /// What the faults' random choices follow from (`SOFTIB_SEED`). Without one, the process
@@ -52,7 +44,6 @@ pub struct Config {
     /// Add to what earlier processes have written to `pcap` (`SOFTIB_PCAP_APPEND`). Otherwise a
     /// process's first device empties the file, unless another device is writing to it.
     pub pcap_append: bool,
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
 }
 
 impl Default for Config {
@@ -65,15 +56,11 @@ impl Default for Config {
             window: true,
             timeout_scale: 1,
             receive_buffer: 8 << 20,
-<<<<<<< HEAD
             profile: Profile::default(),
-=======
-            limits: Limits::default(),
             faults: Faults::default(),
             seed: None,
             pcap: None,
             pcap_append: false,
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
         }
     }
 }
@@ -105,16 +92,14 @@ impl Config {
         {
             config.timeout_scale = scale.get();
         }
-<<<<<<< HEAD
         if let Some(name) = lookup("SOFTIB_PROFILE").filter(|name| !name.is_empty()) {
             config.profile = load_profile(name)?;
-=======
+        }
         config.faults = lookup("SOFTIB_FAULT").unwrap_or_default().to_string_lossy().parse()?;
         config.seed = env.get("SOFTIB_SEED", "a whole number")?;
         config.pcap = lookup("SOFTIB_PCAP").filter(|path| !path.is_empty()).map(OutputPath::from);
         if let Some(Switch(on)) = env.get("SOFTIB_PCAP_APPEND", Switch::EXPECTED)? {
             config.pcap_append = on;
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
         }
         Ok(config)
     }

@@ -9,11 +9,9 @@ use softib_transport::{AddressVector, Event, Instant};
 use crate::engine::Engine;
 use crate::progress::Progress;
 use crate::verbs::{CompletionQueue, ProtectionDomain};
-<<<<<<< HEAD
-use crate::{Config, Counters, Gid, Lid, Limits, LinkInfo, LinkLayer, Mtu, Result, cm};
-=======
-use crate::{Config, Counters, Faults, Gid, Health, Limits, LinkInfo, Mtu, Result, cm};
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
+use crate::{
+    Config, Counters, Faults, Gid, Health, Lid, Limits, LinkInfo, LinkLayer, Mtu, Result, cm,
+};
 
 /// A RoCEv2 adapter with one port, at one IP address.
 ///

@@ -34,7 +34,6 @@ pub enum Error {
 
     #[error("{name} is {value:?}, and should be {expected}")]
     Setting { name: &'static str, value: String, expected: &'static str },
-<<<<<<< HEAD
     #[cfg(feature = "profiles")]
     #[error(transparent)]
     Profile(#[from] crate::ProfileError),
@@ -43,12 +42,10 @@ pub enum Error {
          or one from 127.47.0.1 to 127.47.191.255, which ends in the LID"
     )]
     NoLid(IpAddr),
-=======
     #[error("bad fault rule: {0}")]
     Fault(FaultError),
     #[error("cannot write the capture {}: {cause}", path.display())]
     Capture { path: PathBuf, cause: io::Error },
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
     #[error(
         "{0} is not an address of this host; give one that `ip address` lists, \
          or none to stay on loopback"

@@ -13,11 +13,8 @@ mod engine;
 mod error;
 pub mod host;
 mod link;
-<<<<<<< HEAD
-mod profile;
-=======
 mod output_path;
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
+mod profile;
 mod progress;
 mod sys;
 pub mod verbs;
@@ -28,15 +25,11 @@ pub use connection::{Connection, Listener, Message, Queues, Socket, connect};
 pub use device::Device;
 pub use error::{Error, Result};
 pub use link::LinkInfo;
-<<<<<<< HEAD
+pub use output_path::OutputPath;
 #[cfg(feature = "profiles")]
 pub use profile::ProfileError;
 pub use profile::{Lid, LinkLayer, Profile};
-pub use softib_transport::{Access, Counters, Limits, Remote, Status};
-=======
-pub use output_path::OutputPath;
 pub use softib_sim::{FaultError, Faults};
 pub use softib_transport::{Access, Counters, Health, Limits, Remote, Status};
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
 pub use softib_wire::{Gid, Immediate, Key, Mtu, Psn, Qpn};
 pub use verbs::{ConnectOptions, Endpoint};

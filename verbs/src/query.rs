@@ -230,24 +230,18 @@ fn port_attr(device: &Device, port: u8) -> Result<ibv_port_attr> {
     const DISABLED: u8 = 3;
 
     check_port(port)?;
-<<<<<<< HEAD
+    let (state, phys_state) = match device.health()? {
+        softib::Health::Active => (IBV_PORT_ACTIVE, LINK_UP),
+        _ => (IBV_PORT_DOWN, DISABLED),
+    };
     let (profile, lid) = (&device.config().profile, device.lid().map_or(0, Lid::get));
     let (link_layer, flags) = match profile.link_layer {
         LinkLayer::Ethernet => (IBV_LINK_LAYER_ETHERNET, IBV_QPF_GRH_REQUIRED),
         LinkLayer::Infiniband => (IBV_LINK_LAYER_INFINIBAND, 0),
     };
     Ok(ibv_port_attr {
-        state: IBV_PORT_ACTIVE,
-        max_mtu: profile.max_mtu.code().into(),
-=======
-    let (state, phys_state) = match device.health()? {
-        softib::Health::Active => (IBV_PORT_ACTIVE, LINK_UP),
-        _ => (IBV_PORT_DOWN, DISABLED),
-    };
-    Ok(ibv_port_attr {
         state,
-        max_mtu: Mtu::Mtu4096.code().into(),
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
+        max_mtu: profile.max_mtu.code().into(),
         active_mtu: device.mtu().code().into(),
         gid_tbl_len: (u32::from(device.limits().gid_table_len) + EMPTY_GIDS) as c_int,
         port_cap_flags: port_capabilities(profile.link_layer),
@@ -256,18 +250,12 @@ fn port_attr(device: &Device, port: u8) -> Result<ibv_port_attr> {
         max_vl_num: 1,
         active_width: WIDTH_4X,
         active_speed: SPEED_QDR,
-<<<<<<< HEAD
-        phys_state: LINK_UP,
+        phys_state,
         lid,
         // Each port gives itself its LID.
         sm_lid: lid,
         link_layer,
         flags,
-=======
-        phys_state,
-        link_layer: IBV_LINK_LAYER_ETHERNET,
-        flags: IBV_QPF_GRH_REQUIRED,
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
         ..Default::default()
     })
 }

@@ -19,6 +19,8 @@ pub(super) struct Tree(Vec<(PathBuf, Node)>);
 enum Node {
     Text(String),
     Link(String),
+    /// One text while the port is active, and another while it is down.
+    State(&'static str, &'static str),
     Live(Identity),
 }
 
@@ -27,12 +29,7 @@ enum Node {
 enum Identity {
     Gid,
     Guid,
-<<<<<<< HEAD
     Lid,
-=======
-    /// One text while the port is active, and another while it is down.
-    State(&'static str, &'static str),
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
 }
 
 impl Tree {
@@ -55,15 +52,9 @@ impl Tree {
         let capabilities = port_capabilities(profile.link_layer);
 
         let mut port = vec![
-<<<<<<< HEAD
-            ("state".to_owned(), text("4: ACTIVE")),
-            ("phys_state".into(), text("5: LinkUp")),
-            ("link_layer".into(), text(link_layer)),
-=======
             ("state".to_owned(), Node::State("4: ACTIVE", "1: DOWN")),
             ("phys_state".into(), Node::State("5: LinkUp", "3: Disabled")),
-            ("link_layer".into(), text("Ethernet")),
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
+            ("link_layer".into(), text(link_layer)),
             ("rate".into(), text("40 Gb/sec (4X QDR)")),
             ("cap_mask".into(), Node::Text(format!("{capabilities:#010x}"))),
             ("lid".into(), lid.clone()),
@@ -111,24 +102,11 @@ impl Tree {
 
     /// The contents of `path`, if they depend on this process's device.
     pub(super) fn live_text(&self, path: &Path) -> Result<Option<String>> {
-<<<<<<< HEAD
         match self.0.iter().find(|(at, _)| at == path) {
             Some((_, Node::Live(fact))) => Ok(Some(fact.text(device::address()?))),
+            Some((_, Node::State(_, down))) if !device::is_active()? => Ok(Some((*down).into())),
             _ => Ok(None),
         }
-=======
-        Ok(match self.0.iter().find(|(at, _)| at == path) {
-            Some((_, Node::Gid)) => {
-                Some(groups(&Ipv6Addr::from(Gid::from(device::address()?).0).segments()))
-            }
-            Some((_, Node::Guid)) => {
-                let guid = device::guid(device::address()?);
-                Some(groups(&[48, 32, 16, 0].map(|shift| (guid >> shift) as u16)))
-            }
-            Some((_, Node::State(_, down))) if !device::is_active()? => Some((*down).to_owned()),
-            _ => None,
-        })
->>>>>>> 776029c (Inject faults on live devices, and capture their packets)
     }
 
     /// Returns the root of this tree in `folder`, having written it if it was not there.
