@@ -1,0 +1,151 @@
+//! Peers that are killed or stopped, and a machine that stalls.
+
+use std::io::{BufRead, BufReader, Read, Write};
+use std::net::UdpSocket;
+use std::process::{Child, Stdio};
+use std::thread::sleep;
+use std::time::Duration;
+
+use nix::sys::signal::{Signal, kill};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::Pid;
+use softib::verbs::*;
+use softib::{Key, Remote};
+
+use crate::process::{self, eventually};
+use crate::rig::*;
+
+const LEN: usize = 1 << 20;
+
+#[test]
+fn a_killed_peer_gives_a_retry_error_and_a_flush() {
+    let Some(mut link) = Link::to_child(1) else { return };
+    link.post_round_trip();
+    link.rig.expect_successes(2);
+    link.peer.kill().unwrap();
+    link.peer.wait().unwrap();
+    link.post_round_trip();
+    assert_eq!(
+        [link.rig.next().status, link.rig.next().status],
+        [Status::RetryExceeded, Status::Flushed]
+    );
+}
+
+#[test]
+fn a_peer_that_is_stopped_and_continued_in_time_loses_nothing() {
+    let Some(link) = Link::to_child(8) else { return };
+    link.stop();
+    link.post_round_trip();
+    eventually(|| {
+        (link.qp.counters().unwrap().timeouts > 0).then_some(()).ok_or("no timeout".into())
+    });
+    kill(link.pid(), Signal::SIGCONT).unwrap();
+    link.rig.expect_successes(2);
+    assert!(link.copy.to_vec() == link.source.to_vec());
+}
+
+#[test]
+fn a_peer_that_stays_stopped_gives_a_retry_error() {
+    let Some(link) = Link::to_child(1) else { return };
+    link.stop();
+    link.post_round_trip();
+    assert_eq!(link.rig.next().status, Status::RetryExceeded);
+}
+
+#[test]
+fn timers_that_run_late_first_read_the_answers_that_wait() {
+    let (a, b) = (Rig::with(|config| config.timeout_scale = 3), Rig::new());
+    let (qp, peer) = (a.queue_pair(QpType::Rc), b.queue_pair(QpType::Rc));
+    let mut one_attempt = ConnectOptions::default();
+    one_attempt.retry_count = Retries::truncate(0);
+    qp.connect(peer.endpoint(), &one_attempt).unwrap();
+    peer.connect(qp.endpoint(), &one_attempt).unwrap();
+
+    let (resume_peer, peer_may_resume) = std::sync::mpsc::channel();
+    let (peer_stalled, stalled) = std::sync::mpsc::channel();
+    std::thread::scope(|scope| {
+        let peer = &peer;
+        scope.spawn(move || stall(peer, || _ = (peer_stalled.send(()), peer_may_resume.recv())));
+        stalled.recv().unwrap();
+        qp.post_send(&SendRequest::new(0, SendOp::Write(Remote::default(), None), &[])).unwrap();
+        stall(&qp, || {
+            // The ACK is to wait behind more than one read of the socket brings in.
+            let noise = UdpSocket::bind("127.0.0.1:0").unwrap();
+            (0..100)
+                .for_each(|_| _ = noise.send_to(&[0], (a.device.addr(), a.device.config().port)));
+            resume_peer.send(()).unwrap();
+            eventually(|| {
+                (peer.counters().unwrap().packets_sent > 0).then_some(()).ok_or("no ACK".into())
+            });
+            // The timeout is 201 ms.
+            sleep(Duration::from_millis(401));
+        });
+    });
+    a.expect_successes(1);
+}
+
+/// A connection to a device in another process, which only lends its memory.
+struct Link {
+    peer: Child,
+    rig: Rig,
+    qp: QueuePair,
+    remote: Remote,
+    source: MemoryRegion,
+    copy: MemoryRegion,
+}
+
+impl Link {
+    /// In that other process, this lends the memory and returns `None`.
+    fn to_child(timeout_scale: u32) -> Option<Self> {
+        let rig = Rig::with(|config| config.timeout_scale = timeout_scale);
+        let (qp, source, copy) =
+            (rig.queue_pair(QpType::Rc), rig.filled(LEN), rig.pd.alloc(LEN, ALL).unwrap());
+        if process::is_child() {
+            let line = std::io::stdin().lines().next().unwrap().unwrap();
+            qp.connect(line.parse().unwrap(), &ConnectOptions::default()).unwrap();
+            println!("lends {} {}", qp.endpoint(), copy.key().0);
+            std::io::stdin().read_to_end(&mut Vec::new()).unwrap();
+            return None;
+        }
+        let mut peer =
+            process::child().stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        writeln!(peer.stdin.as_mut().unwrap(), "{}", qp.endpoint()).unwrap();
+        let mut lines = BufReader::new(peer.stdout.as_mut().unwrap()).lines();
+        let offer =
+            lines.find_map(|line| Some(line.unwrap().split_once("lends ")?.1.to_owned())).unwrap();
+        let (endpoint, rkey) = offer.split_once(' ').unwrap();
+        qp.connect(endpoint.parse().unwrap(), &ConnectOptions::default()).unwrap();
+        Some(Self {
+            peer,
+            rig,
+            qp,
+            remote: Remote { addr: 0, rkey: Key(rkey.parse().unwrap()) },
+            source,
+            copy,
+        })
+    }
+
+    fn post_round_trip(&self) {
+        for (op, region) in [
+            (SendOp::Write(self.remote, None), &self.source),
+            (SendOp::Read(self.remote), &self.copy),
+        ] {
+            self.qp.post_send(&SendRequest::new(0, op, &whole(region))).unwrap();
+        }
+    }
+
+    fn stop(&self) {
+        kill(self.pid(), Signal::SIGSTOP).unwrap();
+        waitpid(self.pid(), Some(WaitPidFlag::WUNTRACED)).unwrap();
+    }
+
+    fn pid(&self) -> Pid {
+        Pid::from_raw(self.peer.id() as i32)
+    }
+}
+
+impl Drop for Link {
+    fn drop(&mut self) {
+        let _ = (self.peer.kill(), self.peer.wait());
+    }
+}
