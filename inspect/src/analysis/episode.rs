@@ -176,8 +176,9 @@ impl Episode {
     }
 
     pub fn is_over(&self, confirmed: Option<Seq>) -> bool {
-        let is_storm = self.timeouts.in_a_row >= STORM && !self.progressed;
-        !is_storm
+        // Where answers have not helped so far, only a new request shows that one arrived.
+        let unheard = self.timeouts.answered && self.timeouts.in_a_row >= STORM && !self.progressed;
+        !unheard
             && match confirmed {
                 // Only the requester can say that it lacks a response, and it may take its time.
                 Some(confirmed) => {

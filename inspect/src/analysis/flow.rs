@@ -22,6 +22,8 @@ const HORIZON: Seq = 1 << 12;
 const STALL: Duration = Duration::from_millis(250);
 /// A repeat this soon is not the work of a retransmission timer.
 const ECHO: Duration = Duration::from_micros(100);
+/// The most packets in a GSO batch.
+const MAX_BATCH: Seq = 128;
 const MAX_REQUESTS: usize = 16;
 
 /// Whether a packet brought something that the capture had not shown.
@@ -50,6 +52,8 @@ pub struct Flow {
     /// The latest request packet.
     latest: Seq,
     latest_at: Moment,
+    /// Its length, if it is a READ.
+    latest_read: Option<u32>,
     /// The latest packet in either direction.
     active_at: Moment,
     /// The furthest PSN that the responder has confirmed, once it has said anything.
@@ -79,6 +83,7 @@ impl Flow {
             next: first,
             latest: first,
             latest_at: at,
+            latest_read: None,
             active_at: at,
             confirmed: None,
             owed: None,
@@ -109,6 +114,7 @@ impl Flow {
             self.handle_old(seq, at, body, mtu, log)
         };
         (self.latest, self.latest_at, self.active_at) = (seq, at, at);
+        self.latest_read = read_len(body);
         novelty
     }
 
@@ -138,7 +144,7 @@ impl Flow {
         }
 
         let operation = &body.header.operation;
-        self.next = seq + span(body, mtu);
+        self.next = seq + span(read_len(body), mtu);
         if let (Operation::ReadRequest(reth), None) = (operation, mtu) {
             self.open_read = Some((seq, *reth));
         }
@@ -175,10 +181,12 @@ impl Flow {
             );
             return Novelty::Ignored;
         }
-        let (went_back, confirmed) = (seq <= self.latest, self.confirmed);
+        let went_back =
+            seq < self.latest + span(self.latest_read, mtu) || self.resumes_open_read(seq, body);
+        let confirmed = self.confirmed;
         let silence = at.time.saturating_sub(self.active_at.time);
         let episode = self.episode(self.next - 1);
-        let missed = episode.fill(seq..seq + span(body, mtu), Lost::Request);
+        let missed = episode.fill(seq..seq + span(read_len(body), mtu), Lost::Request);
         if missed && !episode.is_retransmitting() {
             episode.handle_latecomer(at, log);
             return Novelty::New;
@@ -342,7 +350,8 @@ impl Flow {
     }
 
     pub fn could_be_answered_by(&self, psn: Psn) -> bool {
-        (self.first.max(self.latest - FOREIGN)..self.reach()).contains(&self.unwrap(psn))
+        let end = self.reach() + if self.blind { MAX_BATCH } else { 0 };
+        (self.first.max(self.latest - FOREIGN)..end).contains(&self.unwrap(psn))
     }
 
     /// Whether it has asked for an answer to this PSN or a later one, and has not had it.
@@ -476,10 +485,14 @@ enum Outstanding {
 }
 
 /// How many PSNs a request packet uses: the fewest possible, if the MTU is not known.
-fn span(body: &Body<'_>, mtu: Option<Mtu>) -> Seq {
+fn span(read_len: Option<u32>, mtu: Option<Mtu>) -> Seq {
+    read_len.map_or(1, |len| mtu.unwrap_or(Mtu::Mtu4096).packets(len).into())
+}
+
+fn read_len(body: &Body<'_>) -> Option<u32> {
     match body.header.operation {
-        Operation::ReadRequest(reth) => mtu.unwrap_or(Mtu::Mtu4096).packets(reth.len).into(),
-        _ => 1,
+        Operation::ReadRequest(reth) => Some(reth.len),
+        _ => None,
     }
 }
 

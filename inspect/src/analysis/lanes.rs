@@ -21,6 +21,8 @@ pub const MAX_LANES: usize = 1 << 15;
 /// Lanes without a partner are indexed by the upper half of their latest PSN.
 const BUCKET_BITS: u32 = 12;
 const BUCKETS: u32 = 1 << (24 - BUCKET_BITS);
+/// Lanes with a guessed partner stay in the index, this many buckets further on.
+const GUESSED: u32 = BUCKETS;
 /// How many lanes of a bucket are tried for one response.
 const MAX_CANDIDATES: usize = 64;
 
@@ -70,8 +72,8 @@ impl Lanes {
             flow.handle_unreliable(packet.at, body, &mut log)
         };
         flow.blind = packet.hides_others;
-        if lane.partner.is_none() && reliable {
-            self.file_under(id, Some(psn.get() >> BUCKET_BITS));
+        if reliable {
+            self.refile(id);
         }
         novelty
     }
@@ -129,11 +131,15 @@ impl Lanes {
                 .take(MAX_CANDIDATES)
         };
         let near = [0, 1, BUCKETS - 1].map(|step| ((psn.get() >> BUCKET_BITS) + step) % BUCKETS);
-        let mut fitting: Vec<_> = near
-            .into_iter()
-            .flat_map(|it| within(it, it))
-            .filter(|&it| self.fits(it, psn))
-            .collect();
+        let fitting_among = |base: u32| -> Vec<_> {
+            let lanes = near.into_iter().flat_map(|it| within(base + it, base + it));
+            lanes.filter(|&it| self.fits(it, psn)).collect()
+        };
+        let mut fitting = fitting_among(0);
+        if fitting.is_empty() && self[id].guessed {
+            // One wrong guess means another, which holds the right partner.
+            fitting = fitting_among(GUESSED);
+        }
         // Most NICs give both directions of a connection the same source port.
         if fitting.iter().any(|&it| self[it].src_port == src_port) {
             fitting.retain(|&it| self[it].src_port == src_port);
@@ -145,7 +151,7 @@ impl Lanes {
             let guessed = fitting.len() > 1 || self[other].guessed;
             fitting.iter().for_each(|&it| self[it].guessed = guessed);
             self.pair(id, other, guessed);
-        } else if is_nak && let [only] = within(0, BUCKETS).take(2).collect::<Vec<_>>()[..] {
+        } else if is_nak && let [only] = within(0, BUCKETS - 1).take(2).collect::<Vec<_>>()[..] {
             self.pair(id, only, false);
         }
     }
@@ -175,10 +181,10 @@ impl Lanes {
         self.unpair(a);
         self.unpair(b);
         for (id, other) in [(a, b), (b, a)] {
-            self.file_under(id, None);
             let lane = &mut self[id];
             (lane.partner, lane.guessed, lane.orphans) = (Some(other), guessed, 0);
             lane.flow.iter_mut().for_each(|flow| flow.doubtful = guessed);
+            self.refile(id);
         }
     }
 
@@ -186,12 +192,18 @@ impl Lanes {
         let Some(other) = self[id].partner else { return };
         for id in [id, other] {
             self[id].partner = None;
-            let bucket = self[id].flow.as_ref().map(|flow| flow.latest().get() >> BUCKET_BITS);
-            self.file_under(id, bucket);
+            self.refile(id);
         }
     }
 
-    fn file_under(&mut self, id: LaneId, bucket: Option<u32>) {
+    /// Brings the lane's entry in the index up to date.
+    fn refile(&mut self, id: LaneId) {
+        let base = match self[id].partner {
+            None => Some(0),
+            Some(_) => self[id].guessed.then_some(GUESSED),
+        };
+        let flow = self[id].flow.as_ref();
+        let bucket = base.zip(flow).map(|(base, it)| base + (it.latest().get() >> BUCKET_BITS));
         let Address { src, dst, .. } = self[id].address;
         let old = std::mem::replace(&mut self[id].bucket, bucket);
         if old != bucket {
@@ -229,7 +241,7 @@ impl Lanes {
         if let Some(flow) = self[id].flow.take() {
             flow.finish(end, &mut findings.at(self.place(id)));
         }
-        self.file_under(id, None);
+        self.refile(id);
     }
 
     pub fn connections(&self) -> Vec<Connection> {

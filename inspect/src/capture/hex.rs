@@ -52,6 +52,8 @@ struct Dump {
     offset: Option<usize>,
     /// The latest line was `*`: the one before it repeats up to the next offset.
     repeating: bool,
+    /// These lines are data that Wireshark put together, and no frame.
+    derived: bool,
     any_ip: bool,
 }
 
@@ -59,6 +61,12 @@ impl Dump {
     fn handle_line(&mut self, line: &[u8], sink: Sink<'_>) -> Result<(), Stop> {
         self.line += 1;
         let text = str::from_utf8(line).unwrap_or_default().trim();
+        if text.is_empty() || text.ends_with(" bytes):") {
+            self.derived = !matches!(text.split(' ').next(), Some("" | "Frame" | "Packet"));
+        }
+        if self.derived {
+            return Ok(());
+        }
         if text == "*" {
             self.repeating = true;
             return Ok(());
@@ -80,6 +88,9 @@ impl Dump {
         let (3..=8, Ok(offset)) = (digits.len(), usize::from_str_radix(digits, 16)) else {
             return Ok(None);
         };
+        if !first.starts_with(|c: char| c.is_ascii_digit()) {
+            return Ok(None);
+        }
         let Some(next) = rest.split_whitespace().next() else {
             return Ok(self.offset.and(Some(offset)));
         };
