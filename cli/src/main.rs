@@ -3,6 +3,7 @@
 mod bench;
 mod doctor;
 mod environment;
+mod inspect;
 mod libraries;
 mod options;
 mod profile;
@@ -26,6 +27,8 @@ enum Command {
     Run(run::Args),
     /// Print what `run` sets, for a whole shell: eval "$(softib env)"
     Env(environment::Args),
+    /// Explain a RoCEv2 capture: connections, goodput, loss, NAKs, stalls and bad ICRCs
+    Inspect(inspect::Args),
     /// Check what this host offers a device, and say what to do about each problem
     Doctor(doctor::Args),
     /// Measure and check transfers between two processes, here or on two hosts
@@ -38,6 +41,7 @@ fn main() -> ExitCode {
     let result = match Cli::parse().command {
         Command::Run(args) => run::main(args),
         Command::Env(args) => environment::main(args),
+        Command::Inspect(args) => inspect::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Profile(args) => profile::main(args),

@@ -1,0 +1,172 @@
+//! `softib inspect`: says what happened in a capture.
+
+mod progress;
+
+use std::fs::{self, File};
+use std::io::{self, BufWriter, ErrorKind, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use anyhow::{Context, bail};
+use softib_inspect::{Error, Options, Packet, Report, Severity, inspect_each};
+
+use progress::Progress;
+
+const AFTER_HELP: &str = "\
+Examples:
+  softib inspect roce.pcap
+  softib inspect roce.pcapng.gz --html report.html
+  tcpdump -i eth0 -c 100000 -w - udp port 4791 | softib inspect - --json
+
+Exit status:
+  0  the capture was read, with or without findings
+  1  it could not be read, or the report could not be written
+  2  the command line is wrong
+  3  with --check: there is a warning or an error, or the capture was not analysed in full";
+
+const CHECK_FAILED: u8 = 3;
+
+#[derive(clap::Args)]
+#[command(after_help = AFTER_HELP)]
+pub struct Args {
+    /// A pcap or pcapng file or a hex dump of frames, gzipped or not; - is standard input
+    file: PathBuf,
+
+    /// List every RoCEv2 packet before the report
+    #[arg(long)]
+    packets: bool,
+
+    /// Print the report as one JSON object
+    #[arg(long)]
+    json: bool,
+
+    /// Also write the report as one HTML file, with PSN plots and ladder diagrams
+    #[arg(long, value_name = "OUT")]
+    html: Option<PathBuf>,
+
+    /// The UDP port that RoCEv2 packets are sent to
+    #[arg(long, default_value_t = Options::default().port)]
+    port: u16,
+
+    /// Exit with status 3 unless the capture is clean
+    #[arg(long)]
+    check: bool,
+}
+
+pub fn main(args: Args) -> anyhow::Result<ExitCode> {
+    let is_stdin = args.file == Path::new("-");
+    let name = if is_stdin { "standard input".into() } else { args.file.display().to_string() };
+    let input =
+        if is_stdin { standard_input() } else { File::open(&args.file).map_err(Into::into) };
+    let input = input.with_context(|| format!("cannot open {name}"))?;
+    if let Some(path) = &args.html {
+        refuse_to_overwrite(&input, path)?;
+    }
+
+    let mut output = Output::new(&args);
+    // A bar would tear the packet list.
+    let show_bar = io::stderr().is_terminal() && !(args.packets && io::stdout().is_terminal());
+    let options = Options { port: args.port, diagrams: args.html.is_some() };
+    let report = match inspect_each(Progress::new(input, show_bar), &options, |it| {
+        output.packet(it)
+    }) {
+        Ok(report) => report,
+        Err(Error::Callback(error)) if error.kind() == ErrorKind::BrokenPipe => {
+            return Ok(ExitCode::SUCCESS);
+        }
+        Err(Error::Callback(error)) => return Err(error).context("cannot write the packet list"),
+        Err(error) => return Err(error).with_context(|| format!("cannot read {name}")),
+    };
+
+    match output.report(&report) {
+        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
+        result => result.context("cannot write the report")?,
+    }
+    for warning in &report.warnings {
+        let _ = writeln!(io::stderr(), "softib: warning: {warning}");
+    }
+    if let Some(path) = &args.html {
+        let title = Path::new(&name).file_name().unwrap_or_default().to_string_lossy();
+        fs::write(path, report.html(&title).to_string())
+            .with_context(|| format!("cannot write {}", path.display()))?;
+    }
+    let clean = report.warnings.is_empty()
+        && report.findings.iter().all(|it| it.severity == Severity::Note);
+    Ok(if args.check && !clean { CHECK_FAILED.into() } else { ExitCode::SUCCESS })
+}
+
+/// Standard input as a file, which has a size if it was redirected from one.
+fn standard_input() -> anyhow::Result<File> {
+    Ok(io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+fn refuse_to_overwrite(capture: &File, html: &Path) -> anyhow::Result<()> {
+    if let (Ok(a), Ok(b)) = (capture.metadata(), html.metadata())
+        && a.is_file()
+        && (a.dev(), a.ino()) == (b.dev(), b.ino())
+    {
+        bail!("--html {} would overwrite the capture", html.display());
+    }
+    Ok(())
+}
+
+/// Standard output. The packet list streams, so its JSON is put together by hand.
+struct Output<'a> {
+    args: &'a Args,
+    out: BufWriter<io::StdoutLock<'static>>,
+    listing: bool,
+    started: bool,
+}
+
+impl<'a> Output<'a> {
+    const LIST_START: &'static str = "{\n  \"packet_list\": [";
+
+    fn new(args: &'a Args) -> Self {
+        let out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
+        Self { args, out, listing: args.packets, started: false }
+    }
+
+    fn packet(&mut self, packet: &Packet<'_>) -> io::Result<()> {
+        if !self.listing {
+            return Ok(());
+        }
+        match self.write_packet(packet) {
+            // The page and the status are still wanted after the list's reader has gone.
+            Err(error)
+                if error.kind() == ErrorKind::BrokenPipe
+                    && (self.args.html.is_some() || self.args.check) =>
+            {
+                self.listing = false;
+                Ok(())
+            }
+            result => result,
+        }
+    }
+
+    fn write_packet(&mut self, packet: &Packet<'_>) -> io::Result<()> {
+        let started = std::mem::replace(&mut self.started, true);
+        if !self.args.json {
+            return writeln!(self.out, "{packet}");
+        }
+        write!(self.out, "{}\n    ", if started { "," } else { Self::LIST_START })?;
+        Ok(serde_json::to_writer(&mut self.out, packet)?)
+    }
+
+    fn report(mut self, report: &Report) -> io::Result<()> {
+        match (self.args.json, self.args.packets) {
+            (false, _) => write!(self.out, "{}{report}", if self.started { "\n" } else { "" })?,
+            (true, false) => {
+                serde_json::to_writer_pretty(&mut self.out, report)?;
+                writeln!(self.out)?;
+            }
+            (true, true) => {
+                let start = if self.started { "" } else { Self::LIST_START };
+                let object = serde_json::to_string_pretty(report)?;
+                writeln!(self.out, "{start}\n  ],{}", &object["{".len()..])?;
+            }
+        }
+        self.out.flush()
+    }
+}
