@@ -52,6 +52,7 @@ fn build_archive(verbs: &Path, out: &Path) -> PathBuf {
     cargo.arg("--manifest-path").arg(verbs.join("Cargo.toml"));
     // The outer build holds the lock of its own folder.
     let folder = out.join("target");
+    clear_if_of_another(&folder, verbs);
     cargo.arg("--target-dir").arg(&folder).env("CARGO_BUILD_BUILD_DIR", &folder);
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
     // Linking drops debug information anyway, and entry points must be able to catch panics.
@@ -72,6 +73,17 @@ fn build_archive(verbs: &Path, out: &Path) -> PathBuf {
         watch(&verbs.join(manifest));
     }
     archive
+}
+
+/// Cargo takes its own git checkouts to be immutable, so an update by `cargo install --git` with a
+/// kept target folder would reuse the crates of the revision before. Each revision has its own path.
+fn clear_if_of_another(folder: &Path, source: &Path) {
+    let (record, source) = (folder.join("source"), source.as_os_str().as_encoded_bytes());
+    if fs::read(&record).is_ok_and(|recorded| recorded != source) {
+        fs::remove_dir_all(folder).unwrap();
+    }
+    fs::create_dir_all(folder).unwrap();
+    fs::write(record, source).unwrap();
 }
 
 fn link(library: &Library, archive: &Path, exports: &Path, output: &Path) {

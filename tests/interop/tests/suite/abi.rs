@@ -83,7 +83,8 @@ fn a_noexec_cache_is_passed_over() {
     assert!(fallback.path().join("softib-0").exists());
 }
 
-/// Installs the last commit, then deletes every copy of its source and of its build.
+/// Installs the last commit, updates it with the same target folder, and then deletes every copy of
+/// the source and of the build.
 #[test]
 #[ignore = "needs tests/interop/run"]
 fn the_installed_command_needs_no_checkout() {
@@ -102,8 +103,20 @@ fn the_installed_command_needs_no_checkout() {
     // Optimisation would add minutes and prove nothing more.
     let mut cargo = Command::new(env!("CARGO"));
     cargo.current_dir(&work).env("CARGO_HOME", home).env("CARGO_PROFILE_RELEASE_OPT_LEVEL", "0");
-    cargo.env_remove("CARGO_TARGET_DIR").args(["install", "--locked", "softib-cli", "--git"]);
+    cargo.env("CARGO_TARGET_DIR", work.path().join("target")).args([
+        "install",
+        "--locked",
+        "softib-cli",
+        "--git",
+    ]);
     cargo.arg(format!("file://{}", clone.display())).arg("--root").arg(root.path());
+    Process::spawn(&mut cargo).with_limit(BUILD_TIME).finish();
+
+    let device = clone.join("verbs/src/device.rs");
+    let renamed = std::fs::read_to_string(&device).unwrap().replace("\"softib0\"", "\"updated0\"");
+    std::fs::write(device, renamed).unwrap();
+    let author = ["-c", "user.name=test", "-c", "user.email=test@localhost"];
+    output(Command::new("git").current_dir(&clone).args(author).args(["commit", "-qam", "Update"]));
     Process::spawn(&mut cargo).with_limit(BUILD_TIME).finish();
     work.close().unwrap();
 
@@ -111,7 +124,7 @@ fn the_installed_command_needs_no_checkout() {
     let pingpong = |server: Option<&str>| {
         let mut command = unprivileged(root.path().join("bin/softib"));
         command.current_dir("/").env("HOME", root.path());
-        command.args(["run", "ibv_rc_pingpong", "-c", "-g1", &format!("-p{port}")]);
+        command.args(["run", "ibv_rc_pingpong", "-dupdated0", "-c", "-g1", &format!("-p{port}")]);
         Process::spawn(command.args(server.map(OsStr::new)))
     };
     let mut server = pingpong(None);
