@@ -31,6 +31,7 @@ pub(crate) fn register(farewell: &Arc<impl Farewell + 'static>) {
 
 extern "C" fn say_farewells() {
     let Ok(farewells) = FAREWELLS.try_lock() else { return };
-    let ours = farewells.iter().filter(|(process, _)| *process == Process::current());
+    // Latest first: what was built on a device speaks before the device does.
+    let ours = farewells.iter().rev().filter(|(process, _)| *process == Process::current());
     ours.filter_map(|(_, farewell)| farewell.upgrade()).for_each(|farewell| farewell.say());
 }

@@ -40,10 +40,14 @@ impl Adapter {
         self.parting = parting;
     }
 
-    /// The adapter is about to vanish, so each queue pair parts as if it were destroyed.
+    /// The adapter is about to vanish, so each queue pair parts as if it were destroyed. On a
+    /// link that is known to lose packets, unanswered requests to disconnect are repeated too.
     pub fn part(&mut self) {
         let acks = self.qps.values().flat_map(|qp| last_acks(qp, self.parting));
         self.last_acks.extend(acks);
+        if self.parting == Parting::Always {
+            (0..REPEATS).for_each(|_| self.cm().repeat_goodbyes());
+        }
     }
 
     pub(super) fn transmit_last_acks(&mut self, sink: &mut dyn Sink) {

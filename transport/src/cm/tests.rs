@@ -282,6 +282,17 @@ fn crossing_dreqs_answer_each_other() {
 }
 
 #[test]
+fn only_an_unanswered_dreq_is_repeated_on_parting() {
+    let (mut client, _, ours, _) = established();
+    client.cm.repeat_goodbyes();
+    client.is_silent();
+    client.disconnect(ours);
+    let first = client.sends("DREQ");
+    client.cm.repeat_goodbyes();
+    assert_eq!(client.sends("DREQ"), first);
+}
+
+#[test]
 fn an_unanswered_dreq_still_disconnects() {
     let (mut client, _, ours, _) = established();
     client.disconnect(ours);

@@ -52,6 +52,14 @@ impl ConnectionManager {
         }
     }
 
+    /// Sends each unanswered DREQ again at once, because its timer will never run out.
+    pub(crate) fn repeat_goodbyes(&mut self) {
+        for (_, id) in &self.timers {
+            let waiting = self.connections.get(id).filter(|it| it.state == State::DreqSent);
+            self.transmits.extend(waiting.map(|it| it.transmit(it.dreq())));
+        }
+    }
+
     fn expire(&mut self, now: Instant, connection: &mut Connection) {
         if let Some(Timer { interval, retries_left: retries @ 1.., .. }) = connection.timer
             && let Some(message) = connection.last_sent

@@ -8,6 +8,7 @@ mod cm;
 mod drop_in;
 mod errors;
 mod example;
+mod faults;
 mod lab;
 mod programs;
 mod rc;
