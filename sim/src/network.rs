@@ -1,13 +1,13 @@
 //! Hosts on one switch, stepped in virtual time.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr};
 use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
 use fastrand::Rng;
 use softib_transport::{Adapter, Config, Counters, Instant, QpTag, Route, Sink};
-use softib_wire::{Envelope, UDP_PORT, icrc};
+use softib_wire::{Envelope, Header, Qpn, UDP_PORT, icrc};
 
 use crate::{Damage, Direction, Faults, Injector, Passage, pcap};
 
@@ -33,6 +33,20 @@ pub struct Network {
     capture: Option<Vec<u8>>,
 }
 
+/// A packet that an adapter sent, whatever became of it, or one that reached it intact.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Sighting {
+    /// When.
+    pub time: Instant,
+    /// Which of the two.
+    pub direction: Direction,
+    /// The queue pair at this adapter.
+    pub qpn: Qpn,
+    /// The packet's headers.
+    pub header: Header,
+}
+
 /// A packet with its ICRC, and the headers that it travels in.
 type Sealed = (Envelope, Vec<u8>);
 
@@ -44,6 +58,7 @@ struct Host {
     last_arrival: Instant,
     outgoing: Injector<Sealed>,
     incoming: Injector<Sealed>,
+    sightings: Option<VecDeque<Sighting>>,
 }
 
 impl Network {
@@ -72,6 +87,7 @@ impl Network {
             last_arrival: self.now,
             outgoing: Injector::new(Direction::Out),
             incoming: Injector::new(Direction::In),
+            sightings: None,
         };
         host.set_faults(&self.faults, self.now, self.rng.u64(..));
         self.hosts.push(host);
@@ -110,6 +126,16 @@ impl Network {
     /// The packets since [`start_capture`](Self::start_capture), as the bytes of a pcap file.
     pub fn capture(&self) -> &[u8] {
         self.capture.as_deref().unwrap_or(&pcap::FILE_HEADER)
+    }
+
+    /// Keeps what a host sends and receives from now on, for [`poll_sighting`](Self::poll_sighting).
+    pub fn watch(&mut self, host: HostId) {
+        self.hosts[host.0].sightings.get_or_insert_default();
+    }
+
+    /// The next packet that a [watched](Self::watch) host has sent or received.
+    pub fn poll_sighting(&mut self, host: HostId) -> Option<Sighting> {
+        self.hosts[host.0].sightings.as_mut()?.pop_front()
     }
 
     /// The virtual time.
@@ -164,7 +190,7 @@ impl Network {
                     let passage = Passage::arriving(&host.adapter, envelope, packet);
                     host.incoming.push(self.now, passage, || (*envelope, datagram.to_vec()));
                 }
-                checked => host.adapter.handle_datagram(self.now, envelope, checked),
+                checked => host.receive(self.now, envelope, checked),
             }
         }
     }
@@ -205,11 +231,27 @@ impl Host {
 
     fn step(&mut self, now: Instant) {
         while let Some((envelope, datagram)) = self.incoming.pop(now).map(damaged) {
-            self.adapter.handle_datagram(now, &envelope, icrc::verify(&envelope, &datagram));
+            self.receive(now, &envelope, icrc::verify(&envelope, &datagram));
         }
         self.adapter.handle_timeout(now);
         if self.ready_at() <= now {
             self.transmit(now);
+        }
+    }
+
+    fn receive(&mut self, now: Instant, envelope: &Envelope, checked: Result<&[u8], icrc::Error>) {
+        if let Ok(packet) = checked {
+            self.sight(now, Direction::In, None, packet);
+        }
+        self.adapter.handle_datagram(now, envelope, checked);
+    }
+
+    fn sight(&mut self, time: Instant, direction: Direction, sender: Option<Qpn>, packet: &[u8]) {
+        if let Some(sightings) = &mut self.sightings
+            && let Ok((header, _)) = Header::parse(packet)
+        {
+            let qpn = sender.unwrap_or(header.dest_qp);
+            sightings.push_back(Sighting { time, direction, qpn, header });
         }
     }
 
@@ -224,6 +266,7 @@ impl Host {
 
         self.free_at = now + time_to_send(&envelope, &datagram);
         let packet = &datagram[..datagram.len() - icrc::LEN];
+        self.sight(now, Direction::Out, Some(sender.number), packet);
         let passage = Passage { packet, peer: route.dst, qp: sender };
         self.outgoing.push(now, passage, || (envelope, datagram.clone()));
     }

@@ -1,6 +1,8 @@
-//! Two ends of the transport talking to each other, in virtual time.
+//! Ends of the transport talking to each other, in virtual time.
 
 mod faults;
+mod model;
 mod pair;
 mod properties;
+mod soak;
 mod transfers;

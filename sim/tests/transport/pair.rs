@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use softib_sim::{HostId, Network};
 use softib_transport::*;
-use softib_wire::{Key, Mtu, Psn, Qpn, RnrTimer};
+use softib_wire::{Gid, Key, Mtu, Psn, Qpn, RnrTimer};
 
 pub struct Pair {
     pub net: Network,
@@ -49,9 +49,7 @@ impl Pair {
         let mut net = Network::new(setup.seed);
         let [a, b] = [(); 2].map(|()| {
             let host = net.add_host(|config| config.window = setup.window);
-            let pd = net[host].alloc_pd().unwrap();
-            let [send_cq, recv_cq] = [(); 2].map(|()| net[host].create_cq(1 << 16).unwrap());
-            End { host, pd, send_cq, recv_cq, qpn: Qpn::default() }
+            End::new(&mut net, host)
         });
         let mut pair = Self { net, a, b };
         [pair.a, pair.b] = pair.connect(setup);
@@ -60,25 +58,12 @@ impl Pair {
 
     /// Another connection between the same hosts, on the same completion queues.
     pub fn connect(&mut self, setup: Setup) -> [End; 2] {
-        let ends = [self.a, self.b].map(|end| {
-            let End { pd, send_cq, recv_cq, .. } = end;
-            let capacity = Capacity { max_send_wr: 1024, max_recv_wr: 1024, ..Capacity::default() };
-            let spec = QpSpec {
-                qp_type: QpType::Rc,
-                pd,
-                send_cq,
-                recv_cq,
-                srq: None,
-                capacity,
-                signal_all: false,
-            };
-            End { qpn: self.net[end.host].create_qp(spec).unwrap(), ..end }
-        });
+        let ends = [self.a, self.b].map(|end| end.with_new_qp(&mut self.net, QpType::Rc, None));
         for (end, peer, mtu) in
             [(ends[0], ends[1], setup.mtus[0]), (ends[1], ends[0], setup.mtus[1])]
         {
             let mut attributes = QpAttributes::new(mtu);
-            attributes.address = AddressVector::new(self.net[peer.host].config().address.into());
+            attributes.address = AddressVector::new(peer.gid(&self.net));
             attributes.dest_qp = peer.qpn;
             (attributes.sq_psn, attributes.rq_psn) = (setup.first_psn, setup.first_psn);
             attributes.access = Access::REMOTE;
@@ -95,19 +80,15 @@ impl Pair {
     }
 
     pub fn modify(&mut self, end: End, change: &QpChange) {
-        let now = self.net.now();
-        self.net[end.host].modify_qp(now, end.qpn, change).unwrap();
+        end.modify(&mut self.net, change);
     }
 
-    /// Registers memory with every right, at address 0.
     pub fn register(&mut self, end: End, len: u64, memory: impl Memory + 'static) -> Key {
-        let terms = Registration { pd: end.pd, addr: 0, len, access: Access::all() };
-        self.net[end.host].register(terms, Box::new(memory)).unwrap()
+        end.register(&mut self.net, len, memory)
     }
 
     pub fn buffer(&mut self, end: End, bytes: Vec<u8>) -> (Buffer, Key) {
-        let buffer = Buffer::from(bytes);
-        (buffer.clone(), self.register(end, buffer.len() as u64, buffer))
+        end.buffer(&mut self.net, bytes)
     }
 
     pub fn post_send(&mut self, end: End, request: SendRequest<'_>) {
@@ -138,6 +119,46 @@ impl Pair {
 
     pub fn counters(&self, end: End) -> &Counters {
         self.net[end.host].counters()
+    }
+}
+
+impl End {
+    /// An end that has no queue pair yet.
+    pub fn new(net: &mut Network, host: HostId) -> Self {
+        let pd = net[host].alloc_pd().unwrap();
+        let [send_cq, recv_cq] = [(); 2].map(|()| net[host].create_cq(1 << 16).unwrap());
+        Self { host, pd, send_cq, recv_cq, qpn: Qpn::default() }
+    }
+
+    pub fn with_new_qp(self, net: &mut Network, qp_type: QpType, srq: Option<SrqId>) -> Self {
+        let Self { pd, send_cq, recv_cq, .. } = self;
+        let capacity = Capacity { max_send_wr: 1024, max_recv_wr: 1024, ..Capacity::default() };
+        let spec = QpSpec { qp_type, pd, send_cq, recv_cq, srq, capacity, signal_all: false };
+        Self { qpn: net[self.host].create_qp(spec).unwrap(), ..self }
+    }
+
+    pub fn modify(self, net: &mut Network, change: &QpChange) {
+        let now = net.now();
+        net[self.host].modify_qp(now, self.qpn, change).unwrap();
+    }
+
+    pub fn info(self, net: &Network) -> QpInfo {
+        net[self.host].query_qp(self.qpn).unwrap()
+    }
+
+    pub fn gid(self, net: &Network) -> Gid {
+        net[self.host].config().address.into()
+    }
+
+    /// Registers memory with every right, at address 0.
+    pub fn register(self, net: &mut Network, len: u64, memory: impl Memory + 'static) -> Key {
+        let terms = Registration { pd: self.pd, addr: 0, len, access: Access::all() };
+        net[self.host].register(terms, Box::new(memory)).unwrap()
+    }
+
+    pub fn buffer(self, net: &mut Network, bytes: Vec<u8>) -> (Buffer, Key) {
+        let buffer = Buffer::from(bytes);
+        (buffer.clone(), self.register(net, buffer.len() as u64, buffer))
     }
 }
 

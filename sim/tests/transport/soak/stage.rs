@@ -1,0 +1,127 @@
+//! What all sessions share: the hosts, the dice, and the list of what is to happen when.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::time::Duration;
+
+use fastrand::Rng;
+use softib_sim::Network;
+use softib_transport::{Instant, SrqId, buffer_cost};
+use softib_wire::Mtu;
+
+use super::link::{Change, Link};
+use super::session::Act;
+use super::situation::{Seen, Situation};
+use crate::model::{GRH_LEN, Receives};
+use crate::pair::End;
+
+pub struct Stage {
+    pub net: Network,
+    pub rng: Rng,
+    pub link: Link,
+    pub hosts: Vec<Host>,
+    /// The MTU of every port.
+    pub mtu: Mtu,
+    /// The size of each flow's memory, and so of the longest message.
+    pub size: u32,
+    pub seen: Seen,
+    pub aloud: bool,
+    agenda: BTreeMap<(Instant, u64), Action>,
+    planned: u64,
+}
+
+pub struct Host {
+    pub end: End,
+    pub srq: SrqId,
+    pub shared: Receives,
+    /// How many queue pairs have drawn on it.
+    pub sharers: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Action {
+    Link(Change),
+    Open,
+    /// A new session on the queue pairs of this one.
+    Reopen(usize),
+    /// One side of a session acts.
+    Act {
+        session: usize,
+        side: usize,
+        act: Act,
+    },
+}
+
+impl Stage {
+    pub fn new(seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        let mut net = Network::new(rng.u64(..));
+        let mtu = rng.pick(Mtu::ALL).min(rng.pick(Mtu::ALL));
+        let size = mtu.bytes() * rng.pick([1, 2, 3, 4, 6]).min(16_384 / mtu.bytes()) + 100;
+        let size = if mtu == Mtu::Mtu256 && rng.percent(5) { 20_000 } else { size };
+        let mut seen = Seen::default();
+        let hosts = (0..rng.usize(2..=4)).map(|_| {
+            let window = rng.bool().then(|| rng.pick([2, 6, 16, 400]) * buffer_cost(mtu.bytes()));
+            seen.note(if window.is_some() { Situation::WindowOn } else { Situation::WindowOff });
+            let host = net.add_host(|config| (config.mtu, config.window) = (mtu, window));
+            net.watch(host);
+            let end = End::new(&mut net, host);
+            let srq = net[host].create_srq(end.pd, 1024, 2).unwrap();
+            Host { end, srq, shared: Receives::shared(end, srq, size + GRH_LEN), sharers: 0 }
+        });
+        let hosts = hosts.collect();
+        let (link, agenda) = (Link::random(&mut rng), BTreeMap::new());
+        Self { net, rng, link, hosts, mtu, size, seen, aloud: false, agenda, planned: 0 }
+    }
+
+    pub fn plan(&mut self, after: Duration, action: Action) {
+        self.planned += 1;
+        self.agenda.insert((self.net.now() + after, self.planned), action);
+    }
+
+    pub fn next_action_at(&self) -> Option<Instant> {
+        self.agenda.first_key_value().map(|(&(at, _), _)| at)
+    }
+
+    /// Moves the clock to the next action, and gives it.
+    pub fn take_action(&mut self) -> Option<Action> {
+        let ((at, _), action) = self.agenda.pop_first()?;
+        self.net.run_for(at - self.net.now());
+        Some(action)
+    }
+
+    pub fn host(&mut self, end: End) -> &mut Host {
+        self.hosts.iter_mut().find(|host| host.end.host == end.host).unwrap()
+    }
+
+    /// Tells the story, in a replay.
+    pub fn say(&self, what: fmt::Arguments<'_>) {
+        if self.aloud {
+            println!("{:13.9} {what}", (self.net.now() - Instant::ZERO).as_secs_f64());
+        }
+    }
+}
+
+pub trait Dice {
+    fn pick<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T;
+    fn percent(&mut self, chance: u32) -> bool;
+    /// A time up to `most`, of any order of magnitude: some things race with packets, and others
+    /// with timeouts.
+    fn pause(&mut self, most: Duration) -> Duration;
+}
+
+impl Dice for Rng {
+    fn pick<T: Copy, const N: usize>(&mut self, choices: [T; N]) -> T {
+        choices[self.u32(..N as u32) as usize]
+    }
+
+    fn percent(&mut self, chance: u32) -> bool {
+        self.u32(..100) < chance
+    }
+
+    fn pause(&mut self, most: Duration) -> Duration {
+        let most = most.as_nanos() as u64;
+        let halvings = self.u32(..=(most / 2000).max(1).ilog2());
+        Duration::from_nanos(self.u64(..=most >> halvings))
+    }
+}

@@ -1,0 +1,159 @@
+//! Watches the packets of a reliable requester, to judge whether it was right to give up.
+//!
+//! It believes nothing that the requester says about itself, such as its counters.
+
+use std::collections::VecDeque;
+
+use softib_transport::{Instant, QpAttributes, Retries};
+use softib_wire::{Header, Operation, Psn, Syndrome};
+
+pub struct Witness {
+    attributes: QpAttributes,
+    /// The packets that have not been acknowledged, from the PSN `oldest` on.
+    pending: VecDeque<Pending>,
+    oldest: Psn,
+    stall: Stall,
+    /// The latest moment at which enough had gone wrong, and when the oldest packet had been sent.
+    out_of_retries: Option<(Instant, Instant)>,
+    out_of_rnr_retries: Option<Instant>,
+    pub has_wrapped: bool,
+    pub has_recovered: bool,
+}
+
+#[derive(Clone, Copy)]
+struct Pending {
+    sent_at: Instant,
+    /// Only its own response acknowledges it.
+    awaits_result: bool,
+}
+
+/// What has happened since the last progress.
+#[derive(Default)]
+struct Stall {
+    /// How often the oldest packet has been sent.
+    attempts: u8,
+    /// Timeouts and NAKs before the current attempt.
+    setbacks: u8,
+    waiting_since: Option<Instant>,
+    /// The current attempt has met a NAK, real or implied.
+    nak: bool,
+    rnr_naks: u32,
+    /// RNR NAKs before then belong to the same attempt.
+    rnr_until: Instant,
+}
+
+impl Witness {
+    /// Starts to watch a queue pair that has sent nothing yet.
+    pub fn new(attributes: QpAttributes) -> Self {
+        Self {
+            attributes,
+            pending: VecDeque::new(),
+            oldest: attributes.sq_psn,
+            stall: Stall::default(),
+            out_of_retries: None,
+            out_of_rnr_retries: None,
+            has_wrapped: false,
+            has_recovered: false,
+        }
+    }
+
+    pub fn see_request(&mut self, now: Instant, header: &Header) {
+        let (packets, awaits_result) = match header.operation {
+            Operation::ReadRequest(reth) => (self.attributes.path_mtu.packets(reth.len), true),
+            Operation::AtomicWrite(_) => (1, true),
+            other => (1, other.atomic_eth().is_some()),
+        };
+        let index = header.psn.since(self.oldest) as usize;
+        assert!(index <= self.pending.len(), "neither new nor unacknowledged: {header}");
+        self.has_wrapped |= header.psn.plus(packets).get() < header.psn.get();
+        let (sent, end) = (Pending { sent_at: now, awaits_result }, index + packets as usize);
+        self.pending.resize(end.max(self.pending.len()), sent);
+        self.pending.range_mut(index..end).for_each(|pending| *pending = sent);
+
+        if index == 0 {
+            let (attempts, setbacks) = (self.stall.attempts + 1, self.setbacks(now));
+            assert!(attempts <= self.attributes.retry_count.get() + 1, "one retry too many");
+            self.stall =
+                Stall { attempts, setbacks, waiting_since: Some(now), nak: false, ..self.stall };
+        }
+    }
+
+    pub fn see_response(&mut self, now: Instant, header: &Header) {
+        let before = header.psn.since(self.oldest) as usize;
+        if before >= self.pending.len() {
+            return;
+        }
+        let syndrome = header.operation.aeth().map(|aeth| aeth.syndrome);
+        let is_result = !matches!(header.operation, Operation::Acknowledge(_));
+        let is_ack = !is_result && matches!(syndrome, Some(Syndrome::Ack(_)));
+        let covered = before + usize::from(is_ack);
+        let acked = self.pending.iter().take(covered).take_while(|it| !it.awaits_result).count();
+        self.advance(now, acked + usize::from(is_result && acked == covered));
+
+        match syndrome {
+            _ if acked < covered => self.stall.nak = true,
+            Some(Syndrome::Nak(_)) => self.stall.nak = true,
+            Some(Syndrome::RnrNak(timer)) if now >= self.stall.rnr_until => {
+                let (rnr_naks, rnr_until) = (self.stall.rnr_naks + 1, now + timer.duration());
+                self.stall = Stall { rnr_naks, rnr_until, ..Stall::default() };
+                let allowed = self.attributes.rnr_retry;
+                if allowed != Retries::MAX && rnr_naks > allowed.get().into() {
+                    self.out_of_rnr_retries = Some(now);
+                }
+            }
+            Some(Syndrome::RnrNak(_)) => self.stall.attempts = 0,
+            _ => {}
+        }
+        // An ACK that arrives in the same instant comes too late.
+        self.take_stock(now);
+    }
+
+    /// Checks that the retries are used up just now. Says when the last attempt was made.
+    pub fn justify_retry_error(&mut self, now: Instant) -> Instant {
+        self.take_stock(now);
+        match self.out_of_retries {
+            Some((at, sent_at)) if at == now => sent_at,
+            _ => panic!(
+                "gave up on PSN {} after {} timeouts and NAKs, with {:?}",
+                self.oldest,
+                self.setbacks(now),
+                self.attributes.retry_count
+            ),
+        }
+    }
+
+    pub fn justify_rnr_error(&self, now: Instant) {
+        let (naks, allowed) = (self.stall.rnr_naks, self.attributes.rnr_retry);
+        assert!(self.out_of_rnr_retries == Some(now), "{naks} RNR NAKs, with {allowed:?}");
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        !self.pending.is_empty()
+    }
+
+    fn advance(&mut self, now: Instant, packets: usize) {
+        if packets > 0 {
+            self.pending.drain(..packets);
+            self.oldest = self.oldest.plus(packets as u32);
+            self.has_recovered |= self.stall.setbacks > 0;
+            let waiting_since = self.is_waiting().then_some(now);
+            self.stall = Stall { waiting_since, ..Stall::default() };
+        }
+    }
+
+    fn take_stock(&mut self, now: Instant) {
+        if let Some(oldest) = self.pending.front()
+            && self.setbacks(now) > self.attributes.retry_count.get()
+            && self.out_of_retries.is_none_or(|(at, _)| at < now)
+        {
+            self.out_of_retries = Some((now, oldest.sent_at));
+        }
+    }
+
+    /// An attempt counts for one timeout and one NAK at most, however many come.
+    fn setbacks(&self, now: Instant) -> u8 {
+        let wait = self.stall.waiting_since.zip(self.attributes.timeout.duration());
+        let timed_out = wait.is_some_and(|(since, timeout)| now - since >= timeout);
+        self.stall.setbacks + u8::from(timed_out) + u8::from(self.stall.nak)
+    }
+}

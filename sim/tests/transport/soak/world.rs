@@ -1,0 +1,173 @@
+//! One seed, from its first action until nothing more will happen.
+
+use std::time::Duration;
+
+use softib_sim::HostId;
+use softib_transport::{Discard, Event, Incident, Instant, Report, cm};
+use softib_wire::Qpn;
+
+use super::link::LIFETIME;
+use super::session::Session;
+use super::situation::{Seen, Situation};
+use super::stage::{Action, Dice, Stage};
+use crate::pair::End;
+
+/// Far beyond what any seed needs, in time and in events.
+const HORIZON: Duration = Duration::from_secs(600);
+const MOST_EVENTS: u32 = 200_000;
+
+pub struct World {
+    stage: Stage,
+    sessions: Vec<Session>,
+}
+
+impl World {
+    pub fn new(seed: u64) -> Self {
+        Self { stage: Stage::new(seed), sessions: Vec::new() }
+    }
+
+    /// The same world, which prints what happens.
+    pub fn aloud(mut self) -> Self {
+        self.stage.aloud = true;
+        self
+    }
+
+    /// The same world, which keeps its packets.
+    pub fn recorded(mut self) -> Self {
+        self.stage.net.start_capture();
+        self
+    }
+
+    pub fn capture(&self) -> &[u8] {
+        self.stage.net.capture()
+    }
+
+    pub fn run(&mut self) -> Seen {
+        let stage = &mut self.stage;
+        stage.plan_link();
+        for _ in 0..stage.rng.u32(2..=5) {
+            let after = stage.rng.pause(Duration::from_micros(200));
+            stage.plan(after, Action::Open);
+        }
+        // Whatever the faults have left behind must not harm a newcomer.
+        stage.plan(stage.link.heals_after + LIFETIME, Action::Open);
+
+        for _ in 0..MOST_EVENTS {
+            let until = self.stage.next_action_at().unwrap_or(Instant::ZERO + HORIZON);
+            if !self.stage.net.step_before(until) {
+                let Some(action) = self.stage.take_action() else { return self.finish() };
+                self.act(action);
+            }
+            self.observe();
+        }
+        panic!("the network never comes to rest");
+    }
+
+    fn act(&mut self, action: Action) {
+        let (stage, id) = (&mut self.stage, self.sessions.len());
+        stage.say(format_args!("{action:?}"));
+        match action {
+            Action::Link(change) => stage.change_link(change),
+            Action::Open => self.sessions.push(Session::open(stage, id)),
+            Action::Reopen(earlier) => {
+                self.sessions.push(Session::reopen(stage, id, self.sessions[earlier].ends()));
+            }
+            Action::Act { session, side, act } => self.sessions[session].act(stage, side, act),
+        }
+    }
+
+    /// Shows the sessions what has just happened, causes before their effects.
+    fn observe(&mut self) {
+        let Self { stage, sessions } = self;
+        for index in 0..stage.hosts.len() {
+            let end @ End { host, send_cq, recv_cq, .. } = stage.hosts[index].end;
+            while let Some(sighting) = stage.net.poll_sighting(host) {
+                let (direction, qpn, header) = (sighting.direction, sighting.qpn, &sighting.header);
+                stage.say(format_args!("  {qpn} {direction:?}: {header}"));
+                if let Some((session, side)) = owner(sessions, host, qpn) {
+                    session.see_packet(side, &sighting);
+                }
+            }
+            loop {
+                while let Some(done) = stage.net[host].poll_cq(recv_cq) {
+                    stage.say(format_args!("  {done:?}"));
+                    let (session, side) = owner(sessions, host, done.qpn).unwrap();
+                    session.see_receive(stage, side, &done);
+                }
+                while let Some(done) = stage.net[host].poll_cq(send_cq) {
+                    stage.say(format_args!("  {done:?}"));
+                    let (session, side) = owner(sessions, host, done.qpn).unwrap();
+                    session.see_send(stage, side, &done);
+                }
+                while let Some(report) = stage.net[host].poll_report() {
+                    see_report(stage, sessions, host, &report);
+                }
+                match stage.net[host].poll_event() {
+                    Some(Event::Cm) => handle_cm(stage, sessions, end),
+                    Some(event) => stage.say(format_args!("  {event:?}")),
+                    None => break,
+                }
+            }
+        }
+    }
+
+    fn finish(&mut self) -> Seen {
+        let Self { stage, sessions } = self;
+        assert!(stage.net.settle(Duration::ZERO), "still busy, long after the link has healed");
+        sessions.iter_mut().for_each(|session| session.finish(stage));
+        sessions.iter().for_each(|session| session.release_receives(stage));
+        for host in &stage.hosts {
+            // An SRQ shrinks to what it holds and no further, so this counts its receives.
+            let (left, adapter) = (host.shared.left() as u32, &mut stage.net[host.end.host]);
+            let mut fits = |size| adapter.modify_srq(host.srq, Some(size), None).is_ok();
+            assert!(fits(left.max(1)) && !fits(left.saturating_sub(1)), "the SRQ lacks its {left}");
+
+            let (counters, seen) = (stage.net.counters(host.end.host), &mut stage.seen);
+            seen.note_if(counters.timeouts > 0, Situation::Timeout);
+            seen.note_if(counters.naks_received > 0, Situation::Nak);
+            seen.note_if(counters.implied_naks > 0, Situation::ImpliedNak);
+            seen.note_if(counters.rnr_naks_received > 0, Situation::RnrNak);
+            seen.note_if(counters.dropped("duplicate") > 0, Situation::Duplicate);
+            seen.note_if(counters.dropped("bad_icrc") > 0, Situation::BadIcrc);
+        }
+        stage.seen
+    }
+}
+
+fn see_report(stage: &mut Stage, sessions: &mut [Session], host: HostId, report: &Report) {
+    use Discard::*;
+    stage.say(format_args!("  {report}"));
+    match report.incident {
+        Incident::Dropped(NoReceive) => {
+            let (session, side) = owner(sessions, host, report.qpn.unwrap()).unwrap();
+            session.see_shortage(stage, side);
+        }
+        Incident::Dropped(BadIcrc(_) | OutOfSequence { .. } | Duplicate { .. })
+        | Incident::Dropped(StaleResponse(_) | WrongState(_) | UnknownQp(_) | NotSubscribed(_))
+        | Incident::Dropped(Cm(cm::Ignored::NoConnection | cm::Ignored::Unexpected))
+        | Incident::Refused(_)
+        | Incident::Failed { .. } => {}
+        _ => panic!("no fault explains this: {report}"),
+    }
+}
+
+fn handle_cm(stage: &mut Stage, sessions: &mut [Session], host: End) {
+    while let Some(cm::Event { id, kind }) = stage.net[host.host].cm().poll_event() {
+        stage.say(format_args!("  {id}: {kind:?}"));
+        match &kind {
+            cm::EventKind::Requested { service, offer, .. } => {
+                let handshake = sessions[service.0 as usize].handshake.as_mut().unwrap();
+                handshake.handle_request(stage, id, offer);
+            }
+            _ => sessions.iter_mut().for_each(|it| it.handle_cm(stage, host, id, &kind)),
+        }
+    }
+}
+
+/// The latest session that has the queue pair, and the side.
+fn owner(sessions: &mut [Session], host: HostId, qpn: Qpn) -> Option<(&mut Session, usize)> {
+    sessions.iter_mut().rev().find_map(|session| {
+        let side = session.ends().iter().position(|end| end.qpn == qpn && end.host == host)?;
+        Some((session, side))
+    })
+}
