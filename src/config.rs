@@ -7,9 +7,10 @@ use std::str::FromStr;
 
 use softib_wire::{Gid, UDP_PORT};
 
+use crate::diagnostics::{self, LogFilter};
 use crate::error::IoContext;
 use crate::link::{capture, faults};
-use crate::{Error, Faults, OutputPath, Profile, Result};
+use crate::{Error, Faults, Lid, LinkLayer, OutputPath, Profile, Result};
 
 /// How a [`Device`](crate::Device) is opened.
 #[derive(Clone, Debug)]
@@ -44,6 +45,18 @@ pub struct Config {
     /// Add to what earlier processes have written to `pcap` (`SOFTIB_PCAP_APPEND`). Otherwise a
     /// process's first device empties the file, unless another device is writing to it.
     pub pcap_append: bool,
+    /// Keep [explanations](crate::Device::explanations) off stderr (`SOFTIB_QUIET`).
+    pub quiet: bool,
+    /// Report mistakes that a soft device forgives and hardware may not, and then have the process
+    /// [fail](diagnostics::STRICT_STATUS) even if it would have succeeded (`SOFTIB_STRICT`).
+    pub strict: bool,
+    /// With `strict`, also warn of objects that still exist when the process exits.
+    pub warn_of_leaks: bool,
+    /// A JSON file for the counters of the device and its queue pairs, written when the process
+    /// exits (`SOFTIB_STATS`). The devices of one process may share one.
+    pub stats: Option<OutputPath>,
+    /// What to log on stderr, unless the process has a `tracing` subscriber (`SOFTIB_LOG`).
+    pub log: LogFilter,
 }
 
 impl Default for Config {
@@ -61,6 +74,11 @@ impl Default for Config {
             seed: None,
             pcap: None,
             pcap_append: false,
+            quiet: false,
+            strict: false,
+            warn_of_leaks: true,
+            stats: None,
+            log: LogFilter::default(),
         }
     }
 }
@@ -92,6 +110,10 @@ impl Config {
         {
             config.timeout_scale = scale.get();
         }
+        config.quiet = env.get("SOFTIB_QUIET", Switch::EXPECTED)?.is_some_and(|Switch(on)| on);
+        config.strict = env.get("SOFTIB_STRICT", Switch::EXPECTED)?.is_some_and(|Switch(on)| on);
+        config.stats = lookup("SOFTIB_STATS").filter(|path| !path.is_empty()).map(OutputPath::from);
+        config.log = lookup("SOFTIB_LOG").unwrap_or_default().to_string_lossy().parse()?;
         if let Some(name) = lookup("SOFTIB_PROFILE").filter(|name| !name.is_empty()) {
             config.profile = load_profile(name)?;
         }
@@ -104,9 +126,17 @@ impl Config {
         Ok(config)
     }
 
+    pub(crate) fn check_lid(&self) -> Result<()> {
+        let needs_lid = self.profile.link_layer == LinkLayer::Infiniband;
+        let unfit = self.addr.filter(|&addr| needs_lid && Lid::of(addr).is_none());
+        unfit.map_or(Ok(()), |addr| Err(Error::NoLid(addr)))
+    }
+
     /// Settles what a family of processes must agree on, before these settings are passed to
     /// them: it chooses the seed if one is needed, and begins the capture that they will add to.
     pub fn prepare_to_share(&mut self) -> Result<()> {
+        self.check_lid()?;
+        self.stats = self.stats.as_ref().map(diagnostics::check_stats_path).transpose()?;
         if let Some(pcap) = &mut self.pcap {
             capture::prepare(pcap, self.pcap_append)?;
             *pcap = pcap.absolute().cannot("find the working directory")?;

@@ -129,12 +129,15 @@ impl Device {
 
     /// What it has done so far. Packets that the kernel refused to send are the drops `unsent`.
     pub fn counters(&self) -> Result<Counters> {
-        let engine = self.progress().lock()?;
-        let mut counters = engine.counters();
-        counters
-            .drops
-            .extend(Some(("unsent", engine.link.unsent())).filter(|(_, count)| *count > 0));
-        Ok(counters)
+        Ok(self.progress().lock()?.counters())
+    }
+
+    /// Its latest explanations and strict reports, oldest first, even if it is
+    /// [quiet](Config::quiet). A refused call is explained by its error instead.
+    pub fn explanations(&self) -> Result<Vec<String>> {
+        let mut engine = self.progress().lock()?;
+        engine.explain(self.now());
+        Ok(engine.diagnostics.messages())
     }
 
     pub(crate) fn progress(&self) -> &Progress {

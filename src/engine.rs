@@ -4,8 +4,9 @@ use std::collections::HashMap;
 use std::sync::{Arc, Condvar};
 use std::time::Duration;
 
-use softib_transport::{Adapter, Counters, CqId, Event, Instant, Parting, buffer_cost};
+use softib_transport::{Adapter, Completion, Counters, CqId, Event, Instant, Parting, buffer_cost};
 
+use crate::diagnostics::Diagnostics;
 use crate::error::IoContext;
 use crate::link::faults::{self, FaultLayer};
 use crate::link::{Link, Received};
@@ -32,6 +33,7 @@ pub(crate) struct Engine {
     pub(crate) adapter: Adapter,
     pub(crate) link: Link,
     faults: FaultLayer,
+    pub(crate) diagnostics: Diagnostics,
     pub(crate) listeners: HashMap<CqId, Listeners>,
     pub(crate) event_handler: Option<Box<dyn FnMut(Event) + Send>>,
     pub(crate) cm_handler: Option<Box<dyn FnMut() + Send>>,
@@ -40,6 +42,7 @@ pub(crate) struct Engine {
 
 impl Engine {
     pub(crate) fn new(config: &Config) -> Result<Self> {
+        let diagnostics = Diagnostics::new(config)?;
         let link = Link::open(config)?;
         let mut seed = [0; 16];
         getrandom::fill(&mut seed).cannot("get random bytes")?;
@@ -48,6 +51,7 @@ impl Engine {
             softib_transport::Config::new(link.info.interface.addr, u128::from_ne_bytes(seed));
         settings.mtu = link.info.mtu;
         settings.limits = config.profile.limits;
+        settings.strict = config.strict;
         settings.min_ack_timeout = MIN_ACK_TIMEOUT;
         settings.timeout_scale = config.timeout_scale.max(1);
         // Linux frees buffer space a quarter at a time. The rest is for the peer's requests and
@@ -60,6 +64,7 @@ impl Engine {
             adapter,
             link,
             faults: FaultLayer::new(),
+            diagnostics,
             listeners: HashMap::new(),
             event_handler: None,
             cm_handler: None,
@@ -83,10 +88,11 @@ impl Engine {
         Ok(())
     }
 
-    /// The adapter's counters, with the faults that were injected below it.
+    /// The adapter's counters, with what the fault rules and the link did below it.
     pub(crate) fn counters(&self) -> Counters {
         let mut counters = self.adapter.counters().clone();
         self.faults.count_into(&mut counters);
+        counters.drops.extend(Some(("unsent", self.link.unsent())).filter(|(_, count)| *count > 0));
         counters
     }
 
@@ -116,13 +122,15 @@ impl Engine {
                 break;
             }
         }
+        self.explain(now);
         self.dispatch();
     }
 
     /// When a step is next needed even if no packet arrives.
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let held = self.faults.next_delivery();
-        [self.next_transmit(), held, self.adapter.poll_timeout()].into_iter().flatten().min()
+        let timers = [self.adapter.poll_timeout(), self.diagnostics.deadline()];
+        [self.next_transmit(), held].into_iter().chain(timers).flatten().min()
     }
 
     /// The device or its process is about to end. Whatever fault rules hold back goes now.
@@ -136,6 +144,21 @@ impl Engine {
             std::thread::yield_now();
             self.transmit(now);
         }
+        let counters = self.counters();
+        self.diagnostics.finish(&self.adapter, &self.link, &counters);
+    }
+
+    /// Takes a completion, which is when a strict adapter finds that a buffer has changed.
+    #[inline]
+    pub(crate) fn poll_cq(&mut self, cq: CqId) -> Option<Completion> {
+        let completion = self.adapter.poll_cq(cq)?;
+        self.explain(completion.time);
+        Some(completion)
+    }
+
+    /// Tells of whatever has gone wrong since the last call.
+    pub(crate) fn explain(&mut self, now: Instant) {
+        self.diagnostics.update(now, &mut self.adapter, &self.link);
     }
 
     fn next_transmit(&self) -> Option<Instant> {

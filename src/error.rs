@@ -44,6 +44,8 @@ pub enum Error {
     NoLid(IpAddr),
     #[error("bad fault rule: {0}")]
     Fault(FaultError),
+    #[error("cannot write statistics to {}: {cause}", path.display())]
+    Stats { path: PathBuf, cause: io::Error },
     #[error("cannot write the capture {}: {cause}", path.display())]
     Capture { path: PathBuf, cause: io::Error },
     #[error(

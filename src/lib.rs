@@ -9,6 +9,7 @@ mod config;
 #[cfg(feature = "tokio")]
 mod connection;
 mod device;
+pub mod diagnostics;
 mod engine;
 mod error;
 pub mod host;

@@ -261,12 +261,16 @@ struct Background {
 impl Background {
     fn run(self) {
         let (mut duty, mut on_duty_until) = (DUTY.0, Instant::ZERO);
+        let mut has_errors = false;
         while !self.shared.stopping.load(SeqCst) {
             let napped =
                 if self.shared.now() >= on_duty_until { self.nap_while_polled() } else { None };
 
             let mut state = self.shared.lock();
             let now = self.shared.now();
+            if has_errors {
+                state.engine.link.collect_bounces();
+            }
             let arrived = state.engine.step(now);
             if self.shared.exiting.load(SeqCst) {
                 state.engine.part(now);
@@ -282,7 +286,7 @@ impl Background {
                 Some(_) if arrived => (on_duty_until, duty) = (now + duty, (2 * duty).min(DUTY.1)),
                 _ => {}
             }
-            self.sleep(plan);
+            has_errors = self.sleep(plan);
         }
         self.shared.lock().engine.part(self.shared.now());
     }
@@ -303,10 +307,11 @@ impl Background {
         (nap > NAPS.0 && shared.last_poll.load(SeqCst) != 0).then(|| shared.now() - start)
     }
 
-    fn sleep(&self, plan: Plan) {
+    /// Says whether the socket has errors queued, which would end every wait until they are taken.
+    fn sleep(&self, plan: Plan) -> bool {
         // A nap may have swallowed the ring that came with the order to stop.
         if self.shared.stopping.load(SeqCst) {
-            return;
+            return false;
         }
         let writable = if plan.blocked { PollFlags::POLLOUT } else { PollFlags::empty() };
         let mut descriptors = [
@@ -315,6 +320,7 @@ impl Background {
             PollFd::new(self.descriptors.groups(), PollFlags::POLLIN),
         ];
         self.wait(&mut descriptors, plan.deadline.map(|deadline| deadline - self.shared.now()));
+        descriptors[1].revents().is_some_and(|events| events.contains(PollFlags::POLLERR))
     }
 
     /// Waits for descriptors of which the first is the bell.

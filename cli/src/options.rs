@@ -56,6 +56,25 @@ pub struct DeviceOptions {
     #[arg(long, value_name = "FILE")]
     pub pcap: Option<PathBuf>,
 
+    /// Take the device's limits and identity from a built-in profile or a TOML file; see
+    /// `softib profile` [env: SOFTIB_PROFILE]
+    #[arg(long, value_name = "NAME|FILE")]
+    pub profile: Option<PathBuf>,
+
+    /// Report mistakes that pass here and fail on hardware, and then exit with 70 instead of 0
+    /// [env: SOFTIB_STRICT=1]
+    #[arg(long)]
+    pub strict: bool,
+
+    /// Do not explain failures on stderr [env: SOFTIB_QUIET=1]
+    #[arg(long)]
+    pub quiet: bool,
+
+    /// Write the counters of each device and QP as JSON at exit; %p is the process id
+    /// [env: SOFTIB_STATS]
+    #[arg(long, value_name = "FILE")]
+    pub stats: Option<PathBuf>,
+
     /// The capture has been begun, so processes add to it.
     #[arg(skip)]
     pcap_append: bool,
@@ -76,11 +95,24 @@ impl DeviceOptions {
         let mut config = self.config()?;
         config.prepare_to_share()?;
         let pcap = config.pcap.map(|pcap| pcap.pattern().to_owned());
-        Ok(Self { seed: config.seed, pcap, pcap_append: true, ..self.clone() })
+        let stats = config.stats.map(|stats| stats.pattern().to_owned());
+        let inherited = std::env::var_os("SOFTIB_PROFILE").filter(|name| !name.is_empty());
+        // A process may change its working directory before it reads the file.
+        let profile = self.profile.clone().or(inherited.map(PathBuf::from)).map(|name| {
+            let file =
+                softib::Profile::built_in(&name).is_none().then(|| std::path::absolute(&name));
+            file.and_then(Result::ok).unwrap_or(name)
+        });
+        Ok(Self { seed: config.seed, pcap, stats, profile, pcap_append: true, ..self.clone() })
     }
 
     /// The variables that pass the given options on to another process.
     pub fn variables(&self) -> impl Iterator<Item = (&'static str, OsString)> {
+        let paths = [
+            ("SOFTIB_PCAP", &self.pcap),
+            ("SOFTIB_STATS", &self.stats),
+            ("SOFTIB_PROFILE", &self.profile),
+        ];
         let rules: Vec<_> = self.fault.iter().map(Faults::to_string).collect();
         [
             ("SOFTIB_ADDR", self.addr.map(|addr| addr.to_string())),
@@ -89,12 +121,14 @@ impl DeviceOptions {
             ("SOFTIB_GSO", self.no_gso.then(|| "0".into())),
             ("SOFTIB_WINDOW", self.no_window.then(|| "0".into())),
             ("SOFTIB_FAULT", (!rules.is_empty()).then(|| rules.join(";"))),
+            ("SOFTIB_STRICT", self.strict.then(|| "1".into())),
+            ("SOFTIB_QUIET", self.quiet.then(|| "1".into())),
             ("SOFTIB_SEED", self.seed.map(|seed| seed.to_string())),
             ("SOFTIB_PCAP_APPEND", self.pcap.as_ref().map(|_| self.pcap_append.to_string())),
         ]
         .into_iter()
         .map(|(name, value)| (name, value.map(OsString::from)))
-        .chain([("SOFTIB_PCAP", self.pcap.clone().map(OsString::from))])
+        .chain(paths.map(|(name, path)| (name, path.clone().map(OsString::from))))
         .filter_map(|(name, value)| Some((name, value?)))
     }
 }

@@ -1,5 +1,6 @@
 //! The link: RoCEv2 on an unprivileged UDP socket.
 
+mod bounces;
 pub(crate) mod capture;
 pub(crate) mod faults;
 mod outbox;
@@ -9,6 +10,7 @@ mod socket;
 mod tests;
 
 use std::collections::HashMap;
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::Arc;
@@ -18,6 +20,7 @@ use socket2::Socket;
 use softib_transport::Sink;
 use softib_wire::{Envelope, Mtu, icrc};
 
+use self::bounces::Bounces;
 use self::capture::Capture;
 use self::outbox::Outbox;
 use self::pacer::Pacer;
@@ -117,7 +120,7 @@ impl Link {
     ) -> Received {
         let (local, port) = (self.info.interface.addr, self.info.port);
         let Descriptors { socket, groups } = &*self.descriptors;
-        let capture = &mut self.outbox.capture;
+        let Outbox { capture, bounces, .. } = &mut self.outbox;
         let mut deliver = |envelope: &Envelope, datagram: &[u8], checked: Result<&[u8], _>| {
             if let Some(capture) = capture {
                 capture.received(envelope, datagram);
@@ -125,7 +128,7 @@ impl Link {
             deliver(envelope, checked);
         };
         let mut received =
-            receive_from(&mut self.receiver, socket, (local, port).into(), &mut deliver);
+            receive_from(&mut self.receiver, socket, (local, port).into(), bounces, &mut deliver);
         if !self.groups.is_empty() {
             let mut events = [EpollEvent::empty(); RECEIVE_BATCH];
             let ready = groups.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
@@ -133,8 +136,13 @@ impl Link {
                 events[..ready].iter().filter_map(|e| self.groups.get(&(e.data() as RawFd)))
             {
                 let dst = (*group, port).into();
-                received =
-                    received.max(receive_from(&mut self.receiver, socket, dst, &mut deliver));
+                received = received.max(receive_from(
+                    &mut self.receiver,
+                    socket,
+                    dst,
+                    bounces,
+                    &mut deliver,
+                ));
             }
         }
         if let Some(capture) = &mut self.outbox.capture {
@@ -162,6 +170,16 @@ impl Link {
         self.outbox.unsent
     }
 
+    /// Takes the errors that the socket has queued.
+    pub(crate) fn collect_bounces(&mut self) {
+        self.outbox.bounces.collect(&self.descriptors.socket);
+    }
+
+    /// Why packets did not reach `peer`, if the network has said so since it was last heard from.
+    pub(crate) fn bounce(&self, peer: IpAddr) -> Option<io::Error> {
+        self.outbox.bounces.latest(peer)
+    }
+
     /// Starts to receive a multicast group, unless it does already.
     pub(crate) fn join(&mut self, group: IpAddr) -> Result<()> {
         if self.groups.values().any(|(joined, _)| *joined == group) {
@@ -185,12 +203,20 @@ fn receive_from(
     receiver: &mut Receiver,
     socket: &Socket,
     dst: SocketAddr,
+    bounces: &mut Bounces,
     deliver: &mut impl FnMut(&Envelope, &[u8], Result<&[u8], icrc::Error>),
 ) -> Received {
-    let Ok(messages) = receiver.receive(socket) else { return Received::Nothing };
+    let messages = match receiver.receive(socket) {
+        Ok(messages) => messages,
+        Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Received::Nothing,
+        // An ICMP error came first, and packets may be waiting behind it.
+        Err(_) if bounces.collect(socket) => return Received::Some,
+        Err(_) => return Received::Nothing,
+    };
     let mut count = 0;
     for message in messages {
         count += 1;
+        bounces.forget(message.peer.ip());
         let Some(mut envelope) = Envelope::between(message.peer, dst) else { continue };
         (envelope.traffic_class, envelope.hop_limit) = (message.traffic_class, message.hop_limit);
         if message.bytes.is_empty() {

@@ -9,6 +9,7 @@ use softib_sim::Damage;
 use softib_transport::{Route, Sink};
 use softib_wire::{Envelope, Packet, icrc};
 
+use super::bounces::Bounces;
 use super::capture::Capture;
 use super::pacer::Pacer;
 use super::socket::scoped;
@@ -19,6 +20,8 @@ const CAPACITY: usize = 136 << 10;
 /// The most that the kernel segments in one message, in bytes and in packets.
 const BATCH_BYTES: usize = 65_487;
 const BATCH_PACKETS: usize = 64;
+/// After so many ICMP errors in a row, a flush leaves the rest for the next.
+const MAX_INTERRUPTIONS: usize = 16;
 
 /// Packets for one route that leave as one message: all of one length, but for the last.
 #[derive(Clone)]
@@ -53,13 +56,25 @@ pub(super) struct Outbox {
     /// Packets that the kernel refused, as it does without a route to the peer.
     pub(super) unsent: u64,
     pub(super) capture: Option<Capture>,
+    pub(super) bounces: Bounces,
 }
 
 impl Outbox {
     pub(super) fn new(local: SocketAddr, interface: u32, gso: bool, pacer: Pacer) -> Self {
         let (bytes, batches) = (vec![0; CAPACITY].into(), Vec::with_capacity(SEND_BATCH));
         let sender = Sender::new();
-        Self { local, interface, gso, bytes, batches, sender, pacer, unsent: 0, capture: None }
+        Self {
+            local,
+            interface,
+            gso,
+            bytes,
+            batches,
+            sender,
+            pacer,
+            unsent: 0,
+            capture: None,
+            bounces: Bounces::default(),
+        }
     }
 
     pub(super) fn is_empty(&self) -> bool {
@@ -71,7 +86,10 @@ impl Outbox {
         if let Some(capture) = &mut self.capture {
             capture.flush();
         }
-        while let Some(first) = self.batches.first() {
+        let mut interruptions = 0;
+        while let Some(first) = self.batches.first()
+            && interruptions < MAX_INTERRUPTIONS
+        {
             let messages = self.batches.iter().map(|batch| Message {
                 peer: scoped(batch.route.dst, self.local.port(), self.interface),
                 bytes: &self.bytes[batch.bytes.clone()],
@@ -81,9 +99,23 @@ impl Outbox {
             });
             let packets = first.bytes.len().div_ceil(first.segment_len);
             let done = match self.sender.send(socket, messages) {
-                Ok(sent) => sent,
+                Ok(sent) => {
+                    // A call that stops short keeps the error to itself, but leaves it queued.
+                    if sent < self.batches.len().min(SEND_BATCH) {
+                        self.bounces.collect(socket);
+                    }
+                    sent
+                }
                 Err(error) if error.kind() == io::ErrorKind::WouldBlock => return,
                 Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+                // The error may be an earlier packet's, even if the queue had no room to say so.
+                Err(error)
+                    if self.bounces.collect(socket)
+                        || interruptions == 0
+                        || error.kind() == io::ErrorKind::ConnectionRefused =>
+                {
+                    0
+                }
                 Err(error) if packets > 1 && refuses_segmentation(&error) => {
                     tracing::info!(
                         "the kernel refuses to segment ({error}); sending packets singly"
@@ -93,10 +125,12 @@ impl Outbox {
                 }
                 Err(error) => {
                     tracing::debug!("cannot send to {}: {error}", first.route.dst);
+                    self.bounces.note(first.route.dst, error.raw_os_error().unwrap_or(libc::EIO));
                     self.unsent += packets as u64;
                     1
                 }
             };
+            interruptions = if done == 0 { interruptions + 1 } else { 0 };
             self.batches.drain(..done);
         }
     }

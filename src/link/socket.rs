@@ -18,9 +18,7 @@ const ATTEMPTS: usize = 64;
 /// Binds the configured address, or else a free one in 127.47.0.0/16.
 pub(super) fn claim(config: &Config) -> Result<(Private<Socket>, Interface)> {
     let needs_lid = config.profile.link_layer == LinkLayer::Infiniband;
-    if let Some(addr) = config.addr.filter(|&addr| needs_lid && Lid::of(addr).is_none()) {
-        return Err(Error::NoLid(addr));
-    }
+    config.check_lid()?;
     let wanted = config.addr.unwrap_or(Ipv4Addr::LOCALHOST.into());
     let interface = host::interfaces()?.into_iter().find(|interface| interface.has(wanted));
     let interface = interface.ok_or(Error::ForeignAddress(wanted))?;
@@ -114,6 +112,7 @@ fn prepare_to_send(socket: &Socket, interface: &Interface, config: &Config) -> i
     match interface.addr {
         IpAddr::V4(addr) => {
             set_option(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
+            set_option(socket, libc::IPPROTO_IP, libc::IP_RECVERR, 1)?;
             socket.set_ttl_v4(hops)?;
             socket.set_multicast_ttl_v4(hops)?;
             socket.set_multicast_if_v4(&addr)
@@ -125,6 +124,7 @@ fn prepare_to_send(socket: &Socket, interface: &Interface, config: &Config) -> i
                 libc::IPV6_MTU_DISCOVER,
                 libc::IPV6_PMTUDISC_DO,
             )?;
+            set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?;
             socket.set_unicast_hops_v6(hops)?;
             socket.set_multicast_hops_v6(hops)?;
             socket.set_multicast_if_v6(interface.index)

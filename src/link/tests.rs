@@ -84,3 +84,29 @@ fn dscp_and_hop_limit_come_from_the_route() {
         assert_eq!((envelope.traffic_class, envelope.hop_limit), (0x68, 9));
     }
 }
+
+#[test]
+fn a_dead_peer_costs_a_live_one_nothing() {
+    let (mut a, mut b) = pair(true);
+    // A connected socket takes nothing from others, so the address is ours and still unreachable.
+    let dead = Link::open(&Config::default()).unwrap();
+    let elsewhere = SocketAddr::from((dead.info.interface.addr, 1));
+    dead.descriptors.socket.connect(&elsewhere.into()).unwrap();
+
+    for flush_between in [false, true].repeat(20) {
+        for _ in 0..2 {
+            a.sink().reserve(64).fill(0);
+            a.sink().commit(&route_to(&dead), 64);
+        }
+        if flush_between {
+            a.flush();
+        }
+        let route = route_to(&b);
+        exchange(&mut a, &mut b, route, &[1024; 4]);
+    }
+    assert_eq!((a.unsent(), a.outbox.gso), (0, a.info.gso));
+    a.collect_bounces();
+    let bounce = a.bounce(dead.info.interface.addr).unwrap();
+    assert_eq!(bounce.kind(), io::ErrorKind::ConnectionRefused);
+    assert!(a.bounce(b.info.interface.addr).is_none());
+}

@@ -3,6 +3,7 @@
 use std::sync::{Arc, Mutex, PoisonError, Weak};
 
 use super::fork::{self, Process};
+use crate::diagnostics;
 
 /// Something with a last word.
 pub(crate) trait Farewell: Send + Sync {
@@ -16,12 +17,11 @@ static FAREWELLS: Mutex<Vec<(Process, Weak<dyn Farewell>)>> = Mutex::new(Vec::ne
 // SAFETY: the loader calls each entry of this section as a function without arguments.
 #[unsafe(link_section = ".fini_array")]
 #[used]
-static AT_EXIT: extern "C" fn() = say_farewells;
+static AT_EXIT: extern "C" fn() = exiting;
 
 /// Has `farewell` said when this process exits, if it is alive by then.
 pub(crate) fn register(farewell: &Arc<impl Farewell + 'static>) {
-    // A linker takes from a static library only what is referred to.
-    std::hint::black_box(&AT_EXIT);
+    link();
     fork::postpone(|| {
         let mut farewells = FAREWELLS.lock().unwrap_or_else(PoisonError::into_inner);
         farewells.retain(|(_, farewell)| farewell.strong_count() > 0);
@@ -29,7 +29,50 @@ pub(crate) fn register(farewell: &Arc<impl Farewell + 'static>) {
     });
 }
 
-extern "C" fn say_farewells() {
+/// A linker takes from a static library only what is referred to.
+pub(crate) fn link() {
+    std::hint::black_box(&AT_EXIT);
+}
+
+extern "C" fn exiting() {
+    say_farewells();
+    if diagnostics::finish_process() {
+        await_status();
+    }
+}
+
+/// Only `on_exit` learns the status. A handler that is added this late runs after all destructors.
+#[cfg(target_env = "gnu")]
+fn await_status() {
+    use std::ffi::{c_int, c_void};
+    unsafe extern "C" {
+        fn on_exit(handler: extern "C" fn(c_int, *mut c_void), argument: *mut c_void) -> c_int;
+    }
+    extern "C" fn handler(status: c_int, _: *mut c_void) {
+        let last = diagnostics::last_status(status & 0xff);
+        if last != status & 0xff {
+            // SAFETY: glibc lets a handler call `exit`. It goes on with the remaining handlers,
+            // flushes the streams, and ends with the new status.
+            unsafe { libc::exit(last) }
+        }
+    }
+    // SAFETY: the handler is a function of this library, which is never unloaded.
+    unsafe { on_exit(handler, std::ptr::null_mut()) };
+}
+
+/// Without `on_exit`, the program's own status is unknown, and a strict failure replaces any.
+#[cfg(not(target_env = "gnu"))]
+fn await_status() {
+    if let status @ 1.. = diagnostics::last_status(0) {
+        // SAFETY: a null stream stands for all of them, and the process is ending anyway.
+        unsafe {
+            libc::fflush(std::ptr::null_mut());
+            libc::_exit(status)
+        }
+    }
+}
+
+fn say_farewells() {
     let Ok(farewells) = FAREWELLS.try_lock() else { return };
     // Latest first: what was built on a device speaks before the device does.
     let ours = farewells.iter().rev().filter(|(process, _)| *process == Process::current());

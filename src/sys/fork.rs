@@ -34,11 +34,7 @@ pub(crate) struct Private<T: AsRawFd>(Option<T>);
 impl<T: AsRawFd> Private<T> {
     /// No fork comes between the descriptor's creation and its being listed.
     pub(crate) fn open(open: impl FnOnce() -> io::Result<T>) -> io::Result<Self> {
-        static HANDLERS: Once = Once::new();
-        HANDLERS.call_once(|| {
-            // SAFETY: the handlers are functions of this library, which is never unloaded.
-            unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
-        });
+        watch();
         let mut descriptors = descriptors();
         let inner = open()?;
         descriptors.push(inner.as_raw_fd());
@@ -61,6 +57,15 @@ impl<T: AsRawFd> Drop for Private<T> {
             descriptors.retain(|&fd| fd != inner.as_raw_fd());
         }
     }
+}
+
+/// Sees to it that [`Process::current`] changes in every child that is forked from now on.
+pub(crate) fn watch() {
+    static HANDLERS: Once = Once::new();
+    HANDLERS.call_once(|| {
+        // SAFETY: the handlers are functions of this library, which is never unloaded.
+        unsafe { libc::pthread_atfork(Some(prepare), Some(in_parent), Some(in_child)) };
+    });
 }
 
 /// Runs `act` while no thread forks, so that no child inherits the locks that it takes.

@@ -38,17 +38,14 @@ impl CompletionQueue {
     /// `take` runs while the device is locked, so it must neither use nor drop any of its objects.
     pub fn poll_many(&self, max: usize, mut take: impl FnMut(Completion)) -> Result<usize> {
         self.device().progress().poll(|engine| {
-            std::iter::from_fn(|| engine.adapter.poll_cq(self.id()))
-                .take(max)
-                .map(&mut take)
-                .count()
+            std::iter::from_fn(|| engine.poll_cq(self.id())).take(max).map(&mut take).count()
         })
     }
 
     /// Like [`poll`](Self::poll), for a program that sleeps between completions and so leaves
     /// the device to its own thread.
     pub fn try_take(&self) -> Result<Option<Completion>> {
-        Ok(self.device().progress().lock()?.adapter.poll_cq(self.id()))
+        Ok(self.device().progress().lock()?.poll_cq(self.id()))
     }
 
     /// Sleeps until there is a completion, and takes it. `None` means that the time ran out.
@@ -57,7 +54,7 @@ impl CompletionQueue {
         let deadline = progress.now() + timeout;
         let mut engine = progress.lock()?;
         loop {
-            let (completion, left) = (engine.adapter.poll_cq(self.id()), deadline - progress.now());
+            let (completion, left) = (engine.poll_cq(self.id()), deadline - progress.now());
             if completion.is_some() || left.is_zero() {
                 return Ok(completion);
             }

@@ -232,6 +232,8 @@ impl Drop for QueuePair {
             for group in engine.adapter.groups_of(self.number).collect::<Vec<_>>() {
                 self.detach(engine, group)?;
             }
+            engine.explain(now);
+            engine.diagnostics.retire(self.number, &engine.adapter, &engine.link);
             engine.adapter.destroy_qp(now, self.number)
         });
     }
@@ -251,7 +253,7 @@ impl SendBatch<'_> {
     }
 
     /// Checks that `post` would take all of `requests`, for callers that post all or none.
-    pub fn check<'r>(&self, requests: impl IntoIterator<Item = SendRequest<'r>>) -> Result<()> {
+    pub fn check<'r>(&mut self, requests: impl IntoIterator<Item = SendRequest<'r>>) -> Result<()> {
         Ok(self.adapter.check_sends(self.qpn, requests)?)
     }
 }

@@ -27,6 +27,8 @@ pub struct Config {
     pub min_ack_timeout: Duration,
     /// Multiplies every wait that can end in an error.
     pub timeout_scale: u32,
+    /// Look for [misuse](crate::Misuse), which reads each send buffer twice more.
+    pub strict: bool,
 }
 
 impl Config {
@@ -41,6 +43,7 @@ impl Config {
             window: None,
             min_ack_timeout: Duration::ZERO,
             timeout_scale: 1,
+            strict: false,
         }
     }
 }

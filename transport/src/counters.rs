@@ -35,6 +35,20 @@ pub struct Counters {
 }
 
 impl Counters {
+    /// The plain totals, by the names of their fields.
+    pub fn totals(&self) -> [(&'static str, u64); 11] {
+        macro_rules! named {
+            ($($field:ident)*) => {{
+                let Self { $($field,)* drops: _, faults: _ } = *self;
+                [$((stringify!($field), $field)),*]
+            }};
+        }
+        named! {
+            packets_sent packets_received bytes_sent bytes_received retransmitted_packets timeouts
+            naks_sent naks_received rnr_naks_sent rnr_naks_received implied_naks
+        }
+    }
+
     /// How many packets were dropped for the reason with this name.
     pub fn dropped(&self, reason: &str) -> u64 {
         self.drops.get(reason).copied().unwrap_or(0)

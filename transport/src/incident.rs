@@ -5,10 +5,14 @@
 
 use std::fmt;
 use std::net::IpAddr;
+use std::time::Duration;
 
-use softib_wire::{Mtu, NakCode, PKey, ParseError, Psn, QKey, Qpn, icrc};
+use softib_wire::{Key, Mtu, NakCode, PKey, ParseError, Psn, QKey, Qpn, icrc};
 
-use crate::{Access, AccessError, QpEvent, QpState, QpType, Status, WindowError, WorkKind};
+use crate::{Access, AccessError, QpEvent, QpState, QpType, Remote, Status, WindowError, WorkKind};
+
+/// A wait for the peer to post a receive is reported once it has lasted this long.
+pub const LONG_RNR_WAIT: Duration = Duration::from_secs(1);
 
 /// An incident, and where it happened.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -20,17 +24,25 @@ pub struct Report {
     pub peer: Option<IpAddr>,
     /// What happened.
     pub incident: Incident,
+    /// The queue pair's [progress](crate::QpInfo::progress) at the time.
+    pub progress: u64,
+}
+
+impl Report {
+    /// The words for where it happened, to go before those for what.
+    pub fn place(&self) -> String {
+        match (self.qpn, self.peer) {
+            (Some(qpn), Some(peer)) => format!("QP {qpn} (peer {peer}): "),
+            (Some(qpn), None) => format!("QP {qpn}: "),
+            (None, Some(peer)) => format!("from {peer}: "),
+            (None, None) => String::new(),
+        }
+    }
 }
 
 impl fmt::Display for Report {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match (self.qpn, self.peer) {
-            (Some(qpn), Some(peer)) => write!(f, "QP {qpn} (peer {peer}): ")?,
-            (Some(qpn), None) => write!(f, "QP {qpn}: ")?,
-            (None, Some(peer)) => write!(f, "from {peer}: ")?,
-            (None, None) => {}
-        }
-        self.incident.fmt(f)
+        write!(f, "{}{}", self.place(), self.incident)
     }
 }
 
@@ -43,10 +55,37 @@ pub enum Incident {
     Dropped(Discard),
     #[error("refused the peer's request: {0}")]
     Refused(Violation),
-    #[error("{kind} {id:#x} failed: {failure}")]
-    Failed { id: u64, kind: WorkKind, failure: Failure },
-    #[error("a completion was lost: its CQ of {capacity} entries is full")]
+    #[error("{kind} (wr_id {id:#x}) of {len} bytes{} failed: {failure}", at(.remote))]
+    Failed { id: u64, kind: WorkKind, len: u32, remote: Option<Remote>, failure: Failure },
+    #[error("QP {dest_qp} has had no receive posted for PSN {psn} for over a second (RNR)")]
+    RnrWait { dest_qp: Qpn, psn: Psn },
+    #[error("a completion was lost: its CQ of {capacity} entries is full (CQ overrun)")]
     CqOverrun { capacity: u32 },
+    #[error(transparent)]
+    Misuse(Misuse),
+}
+
+fn at(remote: &Option<Remote>) -> String {
+    remote
+        .map(|Remote { addr, rkey }| format!(" at {addr:#x} with rkey {rkey}"))
+        .unwrap_or_default()
+}
+
+/// A mistake that may go unnoticed here and fail on hardware. Only a
+/// [strict](crate::Config::strict) adapter reports these.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs)]
+pub enum Misuse {
+    #[error(
+        "the buffer of {kind} (wr_id {id:#x}), {len} bytes at {addr:#x}, \
+         was changed before its completion"
+    )]
+    BufferChanged { id: u64, kind: WorkKind, addr: u64, len: u64 },
+    #[error("region {key} was deregistered while a posted {kind} (wr_id {id:#x}) still uses it")]
+    RegionInUse { key: Key, id: u64, kind: WorkKind },
+    #[error("the send queue's {0} entries were filled with nothing signaled")]
+    NothingSignaled(u32),
 }
 
 /// Why a packet that arrived was not acted on.
@@ -76,6 +115,8 @@ pub enum Discard {
     Cnp,
     #[error("PSN {received} is ahead of the expected {expected}")]
     OutOfSequence { expected: Psn, received: Psn },
+    #[error("the response to PSN {received} came before that to {expected}")]
+    ResponseOutOfSequence { expected: Psn, received: Psn },
     #[error("PSN {received} is behind the expected {expected}")]
     Duplicate { expected: Psn, received: Psn },
     #[error("PSN {0} has been acknowledged already")]
@@ -107,7 +148,7 @@ impl Discard {
             Self::WrongQKey { .. } => "wrong_qkey",
             Self::NotSubscribed(_) => "not_subscribed",
             Self::Cnp => "cnp",
-            Self::OutOfSequence { .. } => "out_of_sequence",
+            Self::OutOfSequence { .. } | Self::ResponseOutOfSequence { .. } => "out_of_sequence",
             Self::Duplicate { .. } => "duplicate",
             Self::StaleResponse(_) => "stale_response",
             Self::GhostResponse(_) => "ghost_response",
@@ -206,12 +247,24 @@ pub enum Failure {
     WrongResponse(Psn),
     #[error("a response of {len} bytes does not fit this end's path MTU of {mtu}")]
     MtuMismatch { len: u32, mtu: Mtu },
-    #[error("QP {dest_qp} did not acknowledge PSN {psn} in {attempts} attempts")]
-    RetryExceeded { dest_qp: Qpn, psn: Psn, attempts: u8 },
+    #[error("retries exhausted: QP {dest_qp} did not acknowledge PSN {psn} in {attempts} attempts")]
+    RetryExceeded { dest_qp: Qpn, psn: Psn, attempts: u8, heard: Heard },
     #[error("QP {dest_qp} had no receive posted in {attempts} attempts")]
     RnrRetryExceeded { dest_qp: Qpn, attempts: u8 },
     #[error("a fault rule gave it the status \"{0}\"")]
     Sabotaged(Status),
+}
+
+/// The best that a requester has heard from its responder.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Heard {
+    /// No response at all.
+    #[default]
+    Nothing,
+    /// Only responses to packets that it never sent, such as this one.
+    OtherPsn(Psn),
+    /// Responses to its packets.
+    Answers,
 }
 
 impl Failure {

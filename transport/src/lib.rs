@@ -8,6 +8,7 @@
 #![forbid(unsafe_code)]
 
 mod adapter;
+mod audit;
 pub mod cm;
 mod completion;
 mod config;
@@ -37,7 +38,7 @@ pub use counters::Counters;
 pub use cq::{CqId, Notify};
 pub use error::{Error, Object};
 pub use event::{Event, QpEvent};
-pub use incident::{Discard, Failure, Incident, Report, Violation};
+pub use incident::{Discard, Failure, Heard, Incident, LONG_RNR_WAIT, Misuse, Report, Violation};
 pub use memory::{Atomic, Buffer, Fault, Memory};
 pub use protection::{Access, AccessError, Binding, PdId, Registration, WindowError, WindowType};
 pub use qp::{

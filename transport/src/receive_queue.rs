@@ -3,8 +3,9 @@
 use std::collections::VecDeque;
 
 use smallvec::SmallVec;
+use softib_wire::Key;
 
-use crate::{Error, PdId, RecvRequest, Sge};
+use crate::{Error, PdId, RecvRequest, Sge, audit};
 
 /// Names a shared receive queue within its adapter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -57,6 +58,11 @@ impl ReceiveQueue {
     /// Returns a receive whose message was abandoned, so that the next message gets it.
     pub(crate) fn put_back(&mut self, receive: Receive) {
         self.receives.push_front(receive);
+    }
+
+    /// The id of a receive that names `key`.
+    pub(crate) fn user_of(&self, key: Key) -> Option<u64> {
+        self.receives.iter().find(|receive| audit::names(&receive.sges, key)).map(|it| it.id)
     }
 
     pub(crate) fn len(&self) -> u32 {

@@ -6,6 +6,7 @@ use std::net::IpAddr;
 use slab::Slab;
 use softib_wire::Qpn;
 
+use crate::audit::Unconfirmed;
 use crate::cq::CompletionQueue;
 use crate::protection::Keys;
 use crate::receive_queue::SharedReceiveQueue;
@@ -19,6 +20,7 @@ pub(crate) struct Resources {
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<Event>,
     pub(crate) reports: VecDeque<Report>,
+    pub(crate) unconfirmed: Unconfirmed,
     pub(crate) saboteur: Option<Box<dyn Saboteur>>,
 }
 
@@ -34,19 +36,25 @@ impl Resources {
             counters: Counters::default(),
             events: VecDeque::new(),
             reports: VecDeque::new(),
+            unconfirmed: Unconfirmed::default(),
             saboteur: None,
             config,
         }
     }
 
     pub(crate) fn report(&mut self, qpn: Option<Qpn>, peer: Option<IpAddr>, incident: Incident) {
-        if let Incident::Dropped(reason) = incident {
+        self.file(Report { qpn, peer, incident, progress: 0 });
+    }
+
+    pub(crate) fn file(&mut self, report: Report) {
+        if let Incident::Dropped(reason) = report.incident {
             *self.counters.drops.entry(reason.name()).or_default() += 1;
         }
-        let report = Report { qpn, peer, incident };
         tracing::debug!("{report}");
         if self.reports.len() == Self::REPORTS_KEPT {
-            self.reports.pop_front();
+            // A flood of drops must not push out the cause of a failure.
+            let is_drop = |report: &Report| matches!(report.incident, Incident::Dropped(_));
+            self.reports.remove(self.reports.iter().position(is_drop).unwrap_or(0));
         }
         self.reports.push_back(report);
     }

@@ -57,6 +57,6 @@ pub(crate) fn emit<E>(
     let payload = header.emit(len, sink.reserve(packet_len));
     fill(payload.expect("the transport builds only packets that exist"))?;
     sink.commit(route, packet_len);
-    tracing::trace!("to {}: {header}, {len} bytes", route.dst);
+    tracing::trace!(target: "softib::packets", "to {}: {header}, {len} bytes", route.dst);
     Ok(())
 }

@@ -108,6 +108,9 @@ pub(crate) fn open() -> Result<Lease> {
     let mut config = config()?;
     // Programs read the GID, close the device and open it again, so it should keep its address.
     config.preferred_addr = claim.address;
+    // This library knows of more kinds of object, and which of them are its own.
+    config.warn_of_leaks = false;
+    crate::explain::configure(&config);
     let device = softib::Device::with_config(config).map_err(Error::setup)?;
 
     let routes = Arc::new(Routes::default());

@@ -7,6 +7,7 @@ use std::ffi::c_int;
 use std::mem::MaybeUninit;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
+use crate::explain;
 use crate::refusal::{Error, Result, refuse};
 
 /// Defines C functions whose bodies return `Result<R::Ok>`, where `R` is the declared [`CReturn`].
@@ -43,8 +44,10 @@ pub(crate) fn call<R: CReturn>(verb: &'static str, body: impl FnOnce() -> Result
 pub(crate) fn guard<T>(verb: &'static str, body: impl FnOnce() -> Result<T>) -> Result<T, c_int> {
     // Cancellation unwinds from inside system calls, which Rust frames that hold locks cannot bear.
     let state = set_cancel_state(PTHREAD_CANCEL_DISABLE);
+    explain::start_log();
     let result = catch_unwind(AssertUnwindSafe(body)).unwrap_or(Err(Error::Panicked));
-    let result = result.map_err(|error| refuse(verb, error));
+    let result = result.inspect(|_| explain::succeeded(verb)).map_err(|error| refuse(verb, error));
+    softib::diagnostics::settle();
     set_cancel_state(state);
     result.inspect_err(|&errno| set_errno(errno))
 }

@@ -16,6 +16,7 @@ mod device;
 mod domain;
 mod entry;
 mod event_queue;
+mod explain;
 mod kernel_forms;
 mod mappings;
 mod multicast;

@@ -13,6 +13,7 @@ use std::sync::{Arc, Mutex};
 
 use crate::process::{Generation, PerProcess, lock};
 use crate::refusal::{Error, Result};
+use crate::region::Mr;
 
 /// The Rust side of one kind of object.
 pub(crate) trait Kind: Send + Sync + 'static {
@@ -47,6 +48,8 @@ unsafe impl<T: Kind> Sync for Object<T> {}
 struct Entry {
     object: Arc<dyn Any + Send + Sync>,
     owner: Option<usize>,
+    /// Its [`Kind::NAME`], unless it is the library's own.
+    name: Option<&'static str>,
 }
 
 /// Not a hash table: valgrind would call that lost, as only a pointer into its middle is kept.
@@ -59,7 +62,10 @@ impl<T: Kind> Object<T> {
         let owner = state.owner();
         let generation = Generation::current();
         let object = Arc::new(Self { c: UnsafeCell::new(c), generation, state });
-        lock(live).insert(object.handle().addr(), Entry { object: object.clone(), owner });
+        lock(live).insert(
+            object.handle().addr(),
+            Entry { object: object.clone(), owner, name: Some(T::NAME) },
+        );
         object
     }
 
@@ -127,11 +133,18 @@ impl<T: Kind> Object<T> {
         let mut owned = Vec::new();
         lock(LIVE.get()).retain(|_, entry| {
             if entry.owner == owner {
-                owned.push(entry.object.clone());
+                owned.push((entry.name, entry.object.clone()));
             }
             entry.owner != owner
         });
+        // Regions go last, so that none is taken from under a posted request.
+        owned.sort_by_key(|(name, _)| *name == Some(Mr::NAME));
         drop(owned);
+    }
+
+    /// The library has made this object for itself, so the program does not leak it.
+    pub(crate) fn adopt(handle: *const T::Handle) {
+        lock(LIVE.get()).entry(handle.addr()).and_modify(|entry| entry.name = None);
     }
 
     /// The pointer that the program knows this object by.
@@ -150,6 +163,19 @@ impl<T: Kind> Deref for Object<T> {
     fn deref(&self) -> &T {
         &self.state
     }
+}
+
+/// How many objects of each kind the program holds: those of one owner, or all.
+pub(crate) fn census(owner: Option<usize>) -> BTreeMap<&'static str, usize> {
+    let mut counts = BTreeMap::new();
+    // An exit may come from a signal handler that has interrupted the lock's holder.
+    let live = if owner.is_some() { Some(lock(LIVE.get())) } else { LIVE.get().try_lock().ok() };
+    for entry in live.iter().flat_map(|live| live.values()) {
+        if let Some(name) = entry.name.filter(|_| owner.is_none() || entry.owner == owner) {
+            *counts.entry(name).or_default() += 1;
+        }
+    }
+    counts
 }
 
 /// A table that was locked during the fork cannot be read, and gets the benefit of the doubt.

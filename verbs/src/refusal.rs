@@ -1,7 +1,7 @@
 //! Why a call was refused, and the one place that every refusal passes on its way to C.
 
 use std::ffi::c_int;
-use std::io::{self, Write};
+use std::io;
 
 use softib::verbs::Refusal;
 
@@ -67,19 +67,6 @@ impl Error {
         Self::Rule { errno: libc::EINVAL, rule }
     }
 
-    /// Whether the cause lies outside the program, where its own messages cannot point.
-    fn needs_telling(&self) -> bool {
-        use Refusal::{BeyondLoopback, OtherIpVersion};
-        matches!(
-            self,
-            Self::Setup { .. }
-                | Self::Panicked
-                | Self::Device(softib::Error::Refused(
-                    BeyondLoopback { .. } | OtherIpVersion { .. }
-                ))
-        )
-    }
-
     pub(crate) fn errno(&self) -> c_int {
         match self {
             Self::Device(error) => device_errno(error),
@@ -127,10 +114,7 @@ fn device_errno(error: &softib::Error) -> c_int {
 /// Reports that `verb` failed, and returns the errno value for it.
 #[cold]
 pub(crate) fn refuse(verb: &'static str, error: Error) -> c_int {
-    tracing::debug!(verb, %error, "refused");
-    if error.needs_telling() {
-        // One write, so that threads do not interleave; a closed stderr is not ours to mind.
-        let _ = io::stderr().write_all(format!("softib: {verb}: {error}\n").as_bytes());
-    }
-    error.errno()
+    let errno = error.errno();
+    crate::explain::refused(verb, error);
+    errno
 }

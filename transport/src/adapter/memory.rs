@@ -3,7 +3,7 @@
 use softib_wire::Key;
 
 use super::Adapter;
-use crate::{Error, Memory, Object, PdId, Registration, WindowType};
+use crate::{Error, Incident, Memory, Misuse, Object, PdId, Registration, WindowType, WorkKind};
 
 impl Adapter {
     /// Makes a protection domain.
@@ -34,6 +34,8 @@ impl Adapter {
         self.check_registration()?;
         let key = self.shared.keys.register(terms, memory, self.shared.config.limits.max_mr)?;
         self.pds[terms.pd.0] += 1;
+        let Registration { addr, len, access, .. } = terms;
+        tracing::debug!(target: "softib::verbs", "registered {key}: {len} bytes at {addr:#x}, {access}");
         Ok(key)
     }
 
@@ -56,7 +58,23 @@ impl Adapter {
     pub fn deregister(&mut self, key: Key) -> Result<(), Error> {
         let pd = self.shared.keys.deregister(key)?;
         self.pds[pd.0] -= 1;
+        tracing::debug!(target: "softib::verbs", "deregistered {key}");
+        if self.config().strict {
+            self.report_user_of(key);
+        }
         Ok(())
+    }
+
+    fn report_user_of(&mut self, key: Key) {
+        let posted = self.qps.values().find_map(|qp| Some((qp.number(), qp.user_of(key)?)));
+        let on_qp = posted.or_else(|| self.shared.unconfirmed_user(key));
+        // No message can reach an SRQ that has no queue pair.
+        let mut srqs = self.shared.srqs.iter().filter(|(_, srq)| srq.users > 0);
+        let on_srq =
+            srqs.find_map(|(_, srq)| Some((None, (srq.queue.user_of(key)?, WorkKind::Recv))));
+        if let Some((qpn, (id, kind))) = on_qp.map(|(qpn, user)| (Some(qpn), user)).or(on_srq) {
+            self.shared.report(qpn, None, Incident::Misuse(Misuse::RegionInUse { key, id, kind }));
+        }
     }
 
     /// Whether a memory window is bound to the region.

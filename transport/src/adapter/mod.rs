@@ -12,7 +12,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
 use slab::Slab;
-use softib_wire::{Envelope, Gid, PKey, Packet, Psn, Qpn, icrc};
+use softib_wire::{Envelope, Gid, Operation, PKey, Packet, Psn, Qpn, icrc};
 
 use self::health::Unplugged;
 use self::management::Management;
@@ -23,7 +23,7 @@ use crate::resources::Resources;
 use crate::schedule::{Schedule, Turn};
 use crate::shuffle::{Purpose, Shuffle};
 use crate::window::Allowance;
-use crate::{Config, Counters, Discard, Event, Health, Incident, Instant, Report, Sink};
+use crate::{Config, Counters, Discard, Event, Health, Incident, Instant, Object, Report, Sink};
 
 /// A channel adapter with one RoCEv2 port.
 ///
@@ -75,6 +75,19 @@ impl Adapter {
     /// The totals of all its queue pairs, past and present, and of packets that were for none.
     pub fn counters(&self) -> &Counters {
         &self.shared.counters
+    }
+
+    /// How many objects of each kind it holds.
+    pub fn census(&self) -> [(Object, usize); 6] {
+        let (regions, windows) = self.shared.keys.census();
+        [
+            (Object::QueuePair, self.qps.len()),
+            (Object::SharedReceiveQueue, self.shared.srqs.len()),
+            (Object::CompletionQueue, self.shared.cqs.len()),
+            (Object::MemoryWindow, windows),
+            (Object::MemoryRegion, regions),
+            (Object::ProtectionDomain, self.pds.len()),
+        ]
     }
 
     /// A first PSN that is hard to guess.
@@ -179,10 +192,13 @@ impl Adapter {
         packet: &Packet<'_>,
     ) -> Result<(), Discard> {
         let header = &packet.header;
-        tracing::trace!("from {}: {header}, {} bytes", envelope.src(), packet.payload.len());
+        tracing::trace!(target: "softib::packets", "from {}: {header}, {} bytes", envelope.src(), packet.payload.len());
         self.shared.counters.bytes_received += packet.payload.len() as u64;
         if !PKey::DEFAULT.admits(header.pkey) {
             return Err(Discard::WrongPKey(header.pkey));
+        }
+        if self.config().strict && !matches!(header.operation, Operation::Acknowledge(_)) {
+            self.shared.confirm_all();
         }
         match header.dest_qp {
             _ if envelope.dst().is_multicast() => self.deliver_to_group(now, envelope, packet),

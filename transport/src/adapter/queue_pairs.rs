@@ -5,7 +5,7 @@ use softib_wire::Qpn;
 use super::{Adapter, parting};
 use crate::qp::Qp;
 use crate::{AddressVector, Counters, Error, Event, Instant, Object, QpChange, QpInfo, QpSpec};
-use crate::{QpState, QpTag, RecvRequest, SendRequest};
+use crate::{Incident, Misuse, QpState, QpTag, RecvRequest, SendRequest};
 
 pub(super) const NO_QP: Error = Error::NotFound(Object::QueuePair);
 
@@ -31,6 +31,7 @@ impl Adapter {
         self.qps_made += 1;
         let tag = QpTag { number: qpn, ordinal: self.qps_made };
         self.qps.insert(qpn, Box::new(Qp::new(tag, spec, &self.shared)));
+        tracing::debug!(target: "softib::verbs", "made QP {qpn}: {}, {:?}", spec.qp_type, spec.capacity);
         Ok(qpn)
     }
 
@@ -47,6 +48,13 @@ impl Adapter {
         Ok(self.qps.get(&qpn).ok_or(NO_QP)?.info())
     }
 
+    /// The numbers of its queue pairs, oldest first.
+    pub fn queue_pairs(&self) -> Vec<Qpn> {
+        let mut numbers: Vec<_> = self.qps.keys().copied().collect();
+        numbers.sort_unstable_by_key(|number| self.qps[number].tag().ordinal);
+        numbers
+    }
+
     /// What a queue pair has done.
     pub fn qp_counters(&self, qpn: Qpn) -> Result<&Counters, Error> {
         Ok(self.qps.get(&qpn).ok_or(NO_QP)?.counters())
@@ -60,6 +68,7 @@ impl Adapter {
         }
         let mut qp = self.qps.remove(&qpn).ok_or(NO_QP)?;
         self.last_acks.extend(parting::last_acks(&qp, self.parting));
+        tracing::debug!(target: "softib::verbs", "destroyed QP {qpn}");
         qp.reset(now, &mut self.shared);
         self.count_users(qp.spec(), |users| *users -= 1);
         self.shared.events.retain(|event| !matches!(event, Event::Qp(of, _) if *of == qpn));
@@ -76,12 +85,15 @@ impl Adapter {
         qpn: Qpn,
         request: &SendRequest<'_>,
     ) -> Result<(), Error> {
-        self.with_qp(now, qpn, |qp, shared| qp.post_send(now, shared, request)).ok_or(NO_QP)?
+        let SendRequest { id, op, flags, .. } = request;
+        tracing::trace!(target: "softib::verbs", "QP {qpn}: posting {} (wr_id {id:#x}), {flags:?}", op.kind());
+        let posted = self.with_qp(now, qpn, |qp, shared| qp.post_send(now, shared, request));
+        posted.ok_or(NO_QP)?.inspect_err(|error| self.audit_refusal(qpn, error))
     }
 
     /// Checks that [`post_send`](Self::post_send) would take all of `requests`.
     pub fn check_sends<'r>(
-        &self,
+        &mut self,
         qpn: Qpn,
         requests: impl IntoIterator<Item = SendRequest<'r>>,
     ) -> Result<(), Error> {
@@ -89,6 +101,7 @@ impl Adapter {
         (0..)
             .zip(requests)
             .try_for_each(|(before, request)| qp.check_send(self.config(), &request, before))
+            .inspect_err(|error| self.audit_refusal(qpn, error))
     }
 
     /// Adds a request to a queue pair's receive queue.
@@ -98,12 +111,20 @@ impl Adapter {
         qpn: Qpn,
         request: &RecvRequest<'_>,
     ) -> Result<(), Error> {
+        tracing::trace!(target: "softib::verbs", "QP {qpn}: posting receive (wr_id {:#x})", request.id);
         self.qps.get_mut(&qpn).ok_or(NO_QP)?.post_recv(now, &mut self.shared, request)
     }
 
     /// Checks that datagrams can be sent to `address`, as making an address handle does.
     pub fn check_address(&self, address: &AddressVector) -> Result<(), Error> {
         address.check(&self.shared.config)
+    }
+
+    /// A queue that is only just full is no mistake yet: the program may be about to destroy it.
+    fn audit_refusal(&mut self, qpn: Qpn, error: &Error) {
+        if let (true, Error::SendQueueFullUnsignaled(entries)) = (self.config().strict, *error) {
+            self.shared.report(Some(qpn), None, Incident::Misuse(Misuse::NothingSignaled(entries)));
+        }
     }
 
     fn count_users(&mut self, spec: &QpSpec, change: impl Fn(&mut usize)) {

@@ -56,8 +56,10 @@ impl Adapter {
         if entry.frees > 0
             && let Some(qp) = self.qps.get_mut(&entry.completion.qpn)
         {
-            qp.free_send_slots(entry.frees);
+            qp.free_send_slots(&mut self.shared, entry.frees);
         }
+        let Completion { qpn, kind, id, status, len, .. } = entry.completion;
+        tracing::trace!(target: "softib::verbs", "QP {qpn}: polled {kind} (wr_id {id:#x}): {status}, {len} bytes");
         Some(entry.completion)
     }
 

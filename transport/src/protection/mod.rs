@@ -163,6 +163,11 @@ impl Keys {
         Ok(pd)
     }
 
+    /// How many regions there are, and how many windows.
+    pub(crate) fn census(&self) -> (usize, usize) {
+        (self.regions.len(), self.windows.len())
+    }
+
     pub(crate) fn has_windows(&self, key: Key) -> bool {
         self.region(key).is_some_and(|region| region.windows > 0)
     }

@@ -145,6 +145,8 @@ pub struct QpInfo {
     pub attributes: QpAttributes,
     /// It is in SQD, and requests are still under way.
     pub draining: bool,
+    /// How many of the peer's request packets it has carried out since RESET.
+    pub progress: u64,
 }
 
 /// The attributes that state transitions set.

@@ -9,7 +9,7 @@ use crate::cq::{Entry, Pushed};
 use crate::protection::Accessor;
 use crate::resources::Resources;
 use crate::sink::{self, Sink};
-use crate::{Counters, CqId, Discard, Event, Incident, Instant, Route};
+use crate::{Counters, CqId, Discard, Event, Incident, Instant, Report, Route};
 use crate::{QpAttributes, QpEvent, QpSpec, QpState, QpTag, QpType, Status, WorkKind};
 
 /// The state and attributes of a queue pair: all that its two halves share.
@@ -25,6 +25,8 @@ pub(super) struct Common {
     pub(super) counters: Counters,
     /// One of its completions found the CQ full.
     pub(super) lost_completion: bool,
+    /// How many request packets it has carried out.
+    pub(super) progress: u64,
 }
 
 impl Common {
@@ -57,6 +59,8 @@ pub(super) struct Broken;
 
 pub(super) struct Context<'a> {
     pub(super) now: Instant,
+    /// The sender of the packet in hand.
+    pub(super) source: Option<IpAddr>,
     pub(super) qp: &'a mut Common,
     pub(super) shared: &'a mut Resources,
 }
@@ -104,8 +108,9 @@ impl Context<'_> {
     }
 
     pub(super) fn report(&mut self, incident: Incident) {
-        let peer = Some(self.qp.attributes.address.dgid.ip()).filter(|ip| !ip.is_unspecified());
-        self.shared.report(Some(self.qp.number), peer, incident);
+        let peer = Some(self.qp.peer()).filter(|ip| !ip.is_unspecified()).or(self.source);
+        let (qpn, progress) = (Some(self.qp.number), self.qp.progress);
+        self.shared.file(Report { qpn, peer, incident, progress });
     }
 
     /// The status that the saboteur, if there is one, gives a work request.

@@ -8,7 +8,7 @@ mod responder;
 
 use std::net::IpAddr;
 
-use softib_wire::{Envelope, Header, Packet, Qpn, Service};
+use softib_wire::{Envelope, Header, Key, Packet, Qpn, Service};
 
 pub use self::attributes::{
     AckTimeout, AddressVector, Capacity, QpAttributes, QpInfo, QpSpec, QpState, QpType, Retries,
@@ -18,6 +18,7 @@ use self::context::{Broken, Common, Context};
 pub(crate) use self::requester::Pause;
 use self::requester::Requester;
 use self::responder::Responder;
+use crate::WorkKind;
 use crate::resources::Resources;
 use crate::schedule::Booking;
 use crate::window::{Allowance, Feedback};
@@ -51,6 +52,7 @@ impl Qp {
             ack_timeout: None,
             counters: Counters::default(),
             lost_completion: false,
+            progress: 0,
         };
         Self {
             common,
@@ -87,7 +89,7 @@ impl Qp {
             _ => {}
         }
         self.run(now, shared, |qp| qp.cx.qp.state = to);
-        tracing::debug!("QP {} went from {from} to {to}", self.common.number);
+        tracing::debug!(target: "softib::verbs", "QP {} went from {from} to {to}", self.common.number);
         Ok(())
     }
 
@@ -97,6 +99,7 @@ impl Qp {
         let Common { number, spec, .. } = self.common;
         shared.cqs[spec.send_cq.0].purge(number);
         shared.cqs[spec.recv_cq.0].purge(number);
+        shared.unconfirmed.remove(&number);
         let old = std::mem::replace(self, Self::new(self.tag(), spec, shared));
         (self.common.counters, self.booking) = (old.common.counters, old.booking);
     }
@@ -158,13 +161,16 @@ impl Qp {
         self.common.counters.packets_received += 1;
         self.common.counters.bytes_received += packet.payload.len() as u64;
         let admitted = self.admit(envelope, packet);
-        self.run(now, shared, |qp| match admitted {
-            Err(reason) => qp.cx.discard(reason),
-            Ok(()) if packet.header.operation.is_response() => {
-                qp.as_requester(|requester, cx| requester.handle_response(cx, packet));
-            }
-            Ok(()) => {
-                qp.as_responder(|responder, cx| responder.handle_request(cx, envelope, packet))
+        self.run(now, shared, |qp| {
+            qp.cx.source = Some(envelope.src());
+            match admitted {
+                Err(reason) => qp.cx.discard(reason),
+                Ok(()) if packet.header.operation.is_response() => {
+                    qp.as_requester(|requester, cx| requester.handle_response(cx, packet));
+                }
+                Ok(()) => {
+                    qp.as_responder(|responder, cx| responder.handle_request(cx, envelope, packet))
+                }
             }
         });
     }
@@ -198,8 +204,16 @@ impl Qp {
     }
 
     /// A completion has been polled, which frees `slots` of the send queue.
-    pub(crate) fn free_send_slots(&mut self, slots: u32) {
-        self.requester.free_slots(slots);
+    pub(crate) fn free_send_slots(&mut self, shared: &mut Resources, slots: u32) {
+        let freed = self.requester.free_slots(slots);
+        if shared.config.strict {
+            shared.confirm(self.common.number, freed);
+        }
+    }
+
+    /// A request in one of its own queues that names `key`.
+    pub(crate) fn user_of(&self, key: Key) -> Option<(u64, WorkKind)> {
+        self.requester.user_of(key).or_else(|| Some((self.responder.user_of(key)?, WorkKind::Recv)))
     }
 
     pub(crate) fn number(&self) -> Qpn {
@@ -222,7 +236,13 @@ impl Qp {
         let Common { spec, state, attributes, .. } = self.common;
         let (sq_psn, rq_psn) = (self.requester.next_psn(), self.responder.expected_psn());
         let attributes = QpAttributes { sq_psn, rq_psn, ..attributes };
-        QpInfo { spec, state, attributes, draining: self.is_draining() }
+        QpInfo {
+            spec,
+            state,
+            attributes,
+            draining: self.is_draining(),
+            progress: self.common.progress,
+        }
     }
 
     /// An ACK for all the requests that it has carried out, if it owes ACKs and there were any.
@@ -285,7 +305,7 @@ impl Qp {
         shared: &mut Resources,
         step: impl FnOnce(&mut Halves<'_>) -> T,
     ) -> T {
-        let cx = Context { now, qp: &mut self.common, shared };
+        let cx = Context { now, source: None, qp: &mut self.common, shared };
         let mut qp = Halves { requester: &mut self.requester, responder: &mut self.responder, cx };
         let result = step(&mut qp);
         if qp.cx.qp.lost_completion && qp.cx.qp.state != QpState::Error {

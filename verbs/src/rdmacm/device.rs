@@ -7,8 +7,9 @@ use std::sync::Mutex;
 
 use crate::abi::{ibv_context, ibv_pd};
 use crate::context::Context;
-use crate::domain::ibv_alloc_pd;
+use crate::domain::{Pd, ibv_alloc_pd};
 use crate::entry::{Out, entry};
+use crate::object::Object;
 use crate::process::{PerProcess, lock};
 use crate::refusal::Result;
 
@@ -56,6 +57,8 @@ impl Opened {
         let context = Context::open()?;
         // SAFETY: the call checks its handle.
         let pd = made(unsafe { ibv_alloc_pd(context.handle()) })?;
+        Object::<Context>::adopt(context.handle());
+        Object::<Pd>::adopt(pd);
         Ok(Self { device: context.device().clone(), context: context.handle(), pd })
     }
 

@@ -5,7 +5,7 @@ use softib_wire::{NakCode, Operation, Packet, RnrTimer, Syndrome};
 use super::Requester;
 use super::send_queue::{Request, Seq};
 use crate::qp::context::{Broken, Context};
-use crate::{Discard, Failure, Retries, SendOp};
+use crate::{Discard, Failure, Heard, Incident, LONG_RNR_WAIT, Retries, SendOp};
 
 impl Requester {
     pub(in crate::qp) fn handle_response(
@@ -16,6 +16,9 @@ impl Requester {
         let (psn, operation) = (packet.header.psn, packet.header.operation);
         let seq = self.unacked + psn.since(self.unacked.psn());
         if seq >= self.frontier {
+            if self.heard == Heard::Nothing {
+                self.heard = Heard::OtherPsn(psn);
+            }
             let stale = psn.precedes(self.unacked.psn());
             cx.discard(if stale {
                 Discard::StaleResponse(psn)
@@ -24,7 +27,7 @@ impl Requester {
             });
             return Ok(());
         }
-        self.feedback.heard = true;
+        (self.heard, self.feedback.heard) = (Heard::Answers, true);
 
         // Every response acknowledges the packets before its own.
         let syndrome = operation.aeth().map(|aeth| aeth.syndrome);
@@ -67,7 +70,7 @@ impl Requester {
             self.awaited.pop_front();
         }
         self.waiting_since = (seq < self.next).then_some(cx.now);
-        (self.retries, self.rnr_retries, self.resume_at) = (0, 0, None);
+        (self.retries, self.rnr_retries, self.resume_at, self.rnr_wait) = (0, 0, None, None);
         (self.recovering, self.probing, self.lapsed) = (false, false, false);
         self.retire(cx)
     }
@@ -91,7 +94,8 @@ impl Requester {
 
     /// An implied NAK: the responder has gone past a READ or an atomic whose response is missing.
     fn handle_lost_response(&mut self, cx: &mut Context<'_>, seq: Seq) -> Result<(), Broken> {
-        cx.discard(Discard::OutOfSequence { expected: self.unacked.psn(), received: seq.psn() });
+        let (expected, received) = (self.unacked.psn(), seq.psn());
+        cx.discard(Discard::ResponseOutOfSequence { expected, received });
         cx.count(|counters| counters.implied_naks += u64::from(!self.recovering));
         self.handle_gap(cx)
     }
@@ -101,6 +105,7 @@ impl Requester {
         if self.resume_at.is_some() {
             return Ok(());
         }
+        self.note_rnr_wait(cx);
         let (attributes, config) = (&cx.qp.attributes, &cx.shared.config);
         let mut wait = timer.duration();
         if attributes.rnr_retry != Retries::MAX {
@@ -117,6 +122,20 @@ impl Requester {
         self.resume_at = Some(cx.now + wait);
         self.go_back();
         Ok(())
+    }
+
+    /// Without a limit on RNR retries, nothing else would show that this wait has no end.
+    fn note_rnr_wait(&mut self, cx: &mut Context<'_>) {
+        let (since, reported) = self.rnr_wait.get_or_insert((cx.now, false));
+        let is_long =
+            cx.now - *since >= LONG_RNR_WAIT.saturating_mul(cx.shared.config.timeout_scale);
+        if is_long
+            && cx.qp.attributes.rnr_retry == Retries::MAX
+            && !std::mem::replace(reported, true)
+        {
+            let (dest_qp, psn) = (cx.qp.attributes.dest_qp, self.unacked.psn());
+            cx.report(Incident::RnrWait { dest_qp, psn });
+        }
     }
 
     /// Takes the response that the oldest request is waiting for.

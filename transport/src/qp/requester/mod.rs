@@ -10,13 +10,15 @@ mod transmit;
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use softib_wire::Psn;
+use softib_wire::{Key, Psn};
 
 use self::send_queue::{SendQueue, Seq};
 pub(crate) use self::transmit::Pause;
 use super::context::{Broken, Common, Context};
 use crate::window::Feedback;
-use crate::{Config, Error, Failure, Incident, Instant, QpSpec, SendRequest, Status};
+use crate::{
+    Config, Error, Failure, Heard, Incident, Instant, QpSpec, SendRequest, Status, WorkKind,
+};
 
 /// After this long without an answer, a requester's packets no longer count against the window,
 /// so that a dead connection with a long timeout does not hold up the others to its peer.
@@ -44,6 +46,9 @@ pub(super) struct Requester {
     retries: u8,
     /// Retries since the last progress, after RNR NAKs.
     rnr_retries: u8,
+    /// Since when RNR NAKs have held it up, and whether it has reported that.
+    rnr_wait: Option<(Instant, bool)>,
+    heard: Heard,
     /// It has gone back for a gap and made no progress since, so more signs of it are old news.
     recovering: bool,
 
@@ -78,8 +83,12 @@ impl Requester {
         self.queue.post(cx, request);
     }
 
-    pub(super) fn free_slots(&mut self, slots: u32) {
-        self.queue.free_slots(slots);
+    pub(super) fn free_slots(&mut self, slots: u32) -> u64 {
+        self.queue.free_slots(slots)
+    }
+
+    pub(super) fn user_of(&self, key: Key) -> Option<(u64, WorkKind)> {
+        self.queue.user_of(key)
     }
 
     /// Completes every request as flushed, in order.
@@ -129,8 +138,8 @@ impl Requester {
         let attributes = &cx.qp.attributes;
         if self.retries >= attributes.retry_count.get() {
             let (dest_qp, psn) = (attributes.dest_qp, self.unacked.psn());
-            return self
-                .fail(cx, Failure::RetryExceeded { dest_qp, psn, attempts: self.retries + 1 });
+            let (attempts, heard) = (self.retries + 1, self.heard);
+            return self.fail(cx, Failure::RetryExceeded { dest_qp, psn, attempts, heard });
         }
         self.retries += 1;
         self.feedback.lost = true;
@@ -165,7 +174,12 @@ impl Requester {
     /// Completes the oldest request with an error.
     fn fail(&mut self, cx: &mut Context<'_>, failure: Failure) -> Result<(), Broken> {
         if let Some(request) = self.queue.complete_oldest(cx, failure.status()) {
-            cx.report(Incident::Failed { id: request.id, kind: request.op.kind(), failure });
+            let (id, kind, remote) = (request.id, request.op.kind(), request.op.remote());
+            let len = match failure {
+                Failure::Length { len, .. } => len.try_into().unwrap_or(u32::MAX),
+                _ => request.len,
+            };
+            cx.report(Incident::Failed { id, kind, len, remote, failure });
         }
         Err(Broken)
     }

@@ -4,13 +4,14 @@ use std::collections::VecDeque;
 use std::ops::{Add, Sub};
 
 use smallvec::SmallVec;
-use softib_wire::{Mtu, Psn, Trailer};
+use softib_wire::{Key, Mtu, Psn, Trailer};
 
+use crate::audit::{self, Finished};
 use crate::cq::Entry;
 use crate::qp::context::Context;
 use crate::window::buffer_cost;
 use crate::{Completion, Data, Destination, Error, Failure, QpType, SendFlags, SendOp};
-use crate::{Config, QpSpec, SendRequest, Sge, Status, WorkKind};
+use crate::{Config, PdId, QpSpec, SendRequest, Sge, Status, WorkKind};
 
 /// A PSN that does not wrap. The queue may hold far more than 2²⁴ packets' worth of requests.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
@@ -62,6 +63,8 @@ pub(super) struct Request {
     pub(super) started: bool,
     /// It has failed at this end, and says so when the requests before it are complete.
     pub(super) failure: Option<Box<Failure>>,
+    /// On a strict adapter, a hash of the bytes to send as they were when it was posted.
+    digest: Option<u64>,
 }
 
 pub(super) enum Bytes {
@@ -91,6 +94,12 @@ impl Request {
             Bytes::Inline(_) => &[],
         }
     }
+
+    fn finished(&self, place: u64, pd: PdId) -> Finished {
+        let (kind, signaled) = (self.op.kind(), self.flags.contains(SendFlags::SIGNALED));
+        let sges = SmallVec::from_slice(self.sges());
+        Finished { place, id: self.id, kind, signaled, pd, sges, digest: self.digest }
+    }
 }
 
 #[derive(Default)]
@@ -102,6 +111,9 @@ pub(super) struct SendQueue {
     taken: u32,
     /// Requests that have ended without a completion since the last that had one.
     unsignaled: u32,
+    /// How many requests have ever ended, and how many of their slots have been freed.
+    ended: u64,
+    freed: u64,
 }
 
 impl SendQueue {
@@ -127,6 +139,12 @@ impl SendQueue {
         };
         let mtu = cx.qp.attributes.path_mtu;
         let packets = if op.is_local() { 0 } else { mtu.packets(len) };
+        let digest = match &bytes {
+            Bytes::Registered(sges) if cx.shared.config.strict && op.carries_data() && len > 0 => {
+                audit::digest(&cx.shared.keys, cx.qp.spec.pd, sges)
+            }
+            _ => None,
+        };
         self.requests.push_back(Request {
             id,
             op,
@@ -140,6 +158,7 @@ impl SendQueue {
             part_packets: 1,
             started: false,
             failure,
+            digest,
         });
         self.tail = self.tail + packets;
         self.taken += 1;
@@ -152,6 +171,11 @@ impl SendQueue {
         status: Status,
     ) -> Option<Request> {
         let request = self.requests.pop_front()?;
+        if cx.shared.config.strict && status == Status::Success && !request.sges().is_empty() {
+            let finished = request.finished(self.ended, cx.qp.spec.pd);
+            cx.shared.unconfirmed.entry(cx.qp.number).or_default().push_back(finished);
+        }
+        self.ended += 1;
         if status == Status::Success && !request.flags.contains(SendFlags::SIGNALED) {
             self.unsignaled += 1;
             return Some(request);
@@ -166,8 +190,16 @@ impl SendQueue {
         Some(request)
     }
 
-    pub(super) fn free_slots(&mut self, slots: u32) {
+    /// Returns how many have been freed in all.
+    pub(super) fn free_slots(&mut self, slots: u32) -> u64 {
         self.taken -= slots;
+        self.freed += u64::from(slots);
+        self.freed
+    }
+
+    pub(super) fn user_of(&self, key: Key) -> Option<(u64, WorkKind)> {
+        let user = self.requests.iter().find(|request| audit::names(request.sges(), key))?;
+        Some((user.id, user.op.kind()))
     }
 
     pub(super) fn continue_at(&mut self, seq: Seq) {

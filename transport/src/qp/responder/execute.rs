@@ -47,6 +47,7 @@ impl Responder {
         }
         self.newest_data = self.expected;
         self.expected = self.expected.plus(1);
+        cx.qp.progress += 1;
         if operation.position().ends() {
             (self.message, self.msn) = (Message::None, self.msn.next());
         }
@@ -68,6 +69,7 @@ impl Responder {
         let len = self.receives.fill(cx, grh.len() as u32, packet.payload)?;
         self.receives.fill(cx, 0, &grh)?;
         self.receives.complete(cx, WorkKind::Recv, len, packet, envelope.src());
+        cx.qp.progress += 1;
         Ok(())
     }
 
@@ -123,7 +125,7 @@ impl Responder {
     }
 
     /// Only accepts the READ. Its memory is read as the responses are sent.
-    fn read(&mut self, cx: &Context<'_>, reth: Reth) -> Result<(), Violation> {
+    fn read(&mut self, cx: &mut Context<'_>, reth: Reth) -> Result<(), Violation> {
         check_enabled(cx, Access::REMOTE_READ)?;
         self.answers.check_room(cx.qp)?;
         check_message_len(cx, reth.len)?;
@@ -138,7 +140,7 @@ impl Responder {
 
     fn atomic(
         &mut self,
-        cx: &Context<'_>,
+        cx: &mut Context<'_>,
         eth: AtomicEth,
         operation: Atomic,
     ) -> Result<(), Violation> {
@@ -150,7 +152,7 @@ impl Responder {
 
     fn atomic_write(
         &mut self,
-        cx: &Context<'_>,
+        cx: &mut Context<'_>,
         reth: Reth,
         payload: &[u8],
     ) -> Result<(), Violation> {
@@ -183,7 +185,8 @@ impl Responder {
     }
 
     /// Ends a request that has a response of its own, with a PSN for each packet of that.
-    fn owe(&mut self, cx: &Context<'_>, answer: Answer) {
+    fn owe(&mut self, cx: &mut Context<'_>, answer: Answer) {
+        cx.qp.progress += 1;
         self.msn = self.msn.next();
         self.expected = self.answers.owe(cx, self.expected, self.msn, answer);
     }

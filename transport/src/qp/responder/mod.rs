@@ -6,7 +6,7 @@ mod answers;
 mod execute;
 mod receives;
 
-use softib_wire::{Aeth, Envelope, Msn, NakCode, Operation, Packet, Psn, Syndrome};
+use softib_wire::{Aeth, Envelope, Key, Msn, NakCode, Operation, Packet, Psn, Syndrome};
 
 use self::answers::Answers;
 use self::receives::Receives;
@@ -79,6 +79,11 @@ impl Responder {
 
     pub(super) fn post(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
         self.receives.post(request)
+    }
+
+    /// The id of a receive that names `key`.
+    pub(super) fn user_of(&self, key: Key) -> Option<u64> {
+        self.receives.user_of(key)
     }
 
     pub(super) fn handle_request(

@@ -2,9 +2,10 @@
 
 use std::net::IpAddr;
 
-use softib_wire::{Packet, Service};
+use softib_wire::{Key, Packet, Service};
 
 use super::Refusal;
+use crate::audit;
 use crate::cq::Entry;
 use crate::qp::context::Context;
 use crate::receive_queue::{Receive, ReceiveQueue};
@@ -34,6 +35,14 @@ impl Receives {
             Source::Own(queue) => queue.post(request),
             Source::Shared(_) => Err(Error::ReceivesAreShared),
         }
+    }
+
+    pub(super) fn user_of(&self, key: Key) -> Option<u64> {
+        let current = self.current.as_ref().filter(|receive| audit::names(&receive.sges, key));
+        current.map(|receive| receive.id).or_else(|| match &self.source {
+            Source::Own(queue) => queue.user_of(key),
+            Source::Shared(_) => None,
+        })
     }
 
     /// Makes the next posted receive the current one.

@@ -1,0 +1,233 @@
+//! Which refusals are shown to the person running the program, and when.
+//!
+//! Correct programs are refused too: they probe for features, find limits by trial, and post until
+//! a queue is full. So only some refusals are shown at once. The others wait for the exit.
+
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::sync::{Mutex, Once};
+
+use softib::diagnostics::{self, Limiter, LogFilter};
+use softib::verbs::Refusal;
+
+use crate::process::{PerProcess, lock};
+use crate::refusal::Error;
+use crate::{device, object};
+
+#[derive(Default)]
+struct Refusals {
+    limiter: Limiter,
+    /// The latest of each kind that no success has followed.
+    held: BTreeMap<Attempt, (&'static str, Error)>,
+    /// The latest of the rest, which is shown if the program fails.
+    last: Option<(&'static str, Error)>,
+}
+
+static REFUSALS: PerProcess<Mutex<Refusals>> = PerProcess::new();
+/// A bit for each kind in `held`, so that a success need not take the lock.
+static HELD: AtomicU32 = AtomicU32::new(0);
+static QUIET: AtomicBool = AtomicBool::new(false);
+static STRICT: AtomicBool = AtomicBool::new(false);
+
+/// Calls that a program may try until one works.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Attempt {
+    Pd,
+    Mr,
+    Mw,
+    Cq,
+    Qp,
+    Srq,
+    Ah,
+    Send,
+    Receive,
+}
+
+impl Attempt {
+    fn of(verb: &str) -> Option<Self> {
+        Some(match verb {
+            "ibv_alloc_pd" => Self::Pd,
+            "ibv_reg_mr" | "ibv_reg_mr_iova" | "ibv_reg_mr_iova2" | "ibv_rereg_mr" => Self::Mr,
+            "ibv_alloc_mw" => Self::Mw,
+            "ibv_create_cq" | "ibv_create_cq_ex" | "ibv_resize_cq" => Self::Cq,
+            "ibv_create_qp" | "ibv_create_qp_ex" | "rdma_create_qp" | "rdma_create_qp_ex" => {
+                Self::Qp
+            }
+            "ibv_create_srq" | "rdma_create_srq" | "rdma_create_srq_ex" => Self::Srq,
+            "ibv_create_ah" | "ibv_create_ah_from_wc" => Self::Ah,
+            "ibv_post_send" | "ibv_wr_complete" | "ibv_bind_mw" => Self::Send,
+            "ibv_post_recv" | "ibv_post_srq_recv" => Self::Receive,
+            _ => return None,
+        })
+    }
+
+    fn bit(self) -> u32 {
+        1 << self as u32
+    }
+}
+
+enum When {
+    Always,
+    Now,
+    AtExit(Attempt),
+    OnFailure,
+    Never,
+}
+
+/// The device has been opened with `config`.
+pub(crate) fn configure(config: &softib::Config) {
+    QUIET.store(config.quiet, Relaxed);
+    STRICT.store(config.strict, Relaxed);
+    if config.strict {
+        diagnostics::at_exit(last_words);
+    }
+}
+
+/// Warns a strict user of the objects of `owner`, or of all, that are left at `moment`.
+pub(crate) fn warn_of_leaks(moment: &str, owner: Option<usize>) {
+    let left = STRICT.load(Relaxed).then(|| diagnostics::inventory(object::census(owner)));
+    if let Some(left) = left.filter(|left| !left.is_empty()) {
+        diagnostics::print(&format!("warning: not destroyed before {moment}: {left}"));
+    }
+}
+
+/// Starts the log before the first verb. Opening the device refuses a filter that is wrong.
+#[inline]
+pub(crate) fn start_log() {
+    static STARTED: Once = Once::new();
+    STARTED.call_once(|| {
+        if let Ok(Ok(filter)) = std::env::var("SOFTIB_LOG").map(|text| text.parse::<LogFilter>()) {
+            filter.install();
+        }
+    });
+}
+
+#[inline]
+pub(crate) fn succeeded(verb: &'static str) {
+    // Most polls find nothing, and the others are logged with what they found.
+    if tracing::event_enabled!(target: "softib::verbs", tracing::Level::TRACE)
+        && !verb.contains("_poll")
+    {
+        tracing::trace!(target: "softib::verbs", "{verb}");
+    }
+    if let held @ 1.. = HELD.load(Relaxed)
+        && let Some(attempt) = Attempt::of(verb).filter(|attempt| held & attempt.bit() != 0)
+    {
+        let mut refusals = lock(REFUSALS.get());
+        refusals.held.remove(&attempt);
+        HELD.fetch_and(!attempt.bit(), Relaxed);
+    }
+}
+
+pub(crate) fn refused(verb: &'static str, error: Error) {
+    tracing::debug!(target: "softib::verbs", "{verb} was refused: {error}");
+    let when = when(verb, &error);
+    if matches!(when, When::Never) || QUIET.load(Relaxed) && !matches!(when, When::Always) {
+        return;
+    }
+    diagnostics::at_exit(last_words);
+    let mut refusals = lock(REFUSALS.get());
+    match when {
+        When::AtExit(attempt) => {
+            refusals.held.insert(attempt, (verb, error));
+            HELD.fetch_or(attempt.bit(), Relaxed);
+        }
+        When::OnFailure => refusals.last = Some((verb, error)),
+        _ => {
+            let message = explain(verb, &error);
+            if refusals.limiter.admits(verb, &message) {
+                drop(refusals);
+                diagnostics::print(&message);
+            }
+        }
+    }
+}
+
+fn when(verb: &str, error: &Error) -> When {
+    use Refusal::*;
+    let attempt = Attempt::of(verb);
+    match (refusal(error), attempt) {
+        // The cause lies outside the program, where its own messages cannot point.
+        _ if matches!(error, Error::Setup { .. } | Error::Panicked) => When::Always,
+        (Some(BeyondLoopback { .. } | OtherIpVersion { .. }), _) => When::Always,
+        (Some(RegistrationSabotaged | DeviceFatal | StillDraining), _) => When::Never,
+        _ if matches!(error.errno(), libc::EAGAIN | libc::EINTR | libc::ENODATA) => When::Never,
+        (Some(SendQueueFull(_) | ReceiveQueueFull(_)), Some(attempt)) => When::AtExit(attempt),
+        (_, Some(Attempt::Send | Attempt::Receive)) => When::Now,
+        (_, Some(attempt)) => When::AtExit(attempt),
+        _ => match verb {
+            "ibv_open_device" | "ibv_modify_qp" | "ibv_modify_srq" | "ibv_attach_mcast" => {
+                When::Now
+            }
+            _ => When::OnFailure,
+        },
+    }
+}
+
+fn last_words(status: i32) {
+    warn_of_leaks("exit", None);
+    // The exit may come from a signal handler that has interrupted the lock's holder.
+    let Ok(mut refusals) = REFUSALS.get().try_lock() else { return };
+    let Refusals { limiter, held, last } = std::mem::take(&mut *refusals);
+    let held = held.values().map(|(verb, error)| explain(verb, error));
+    let last = last.filter(|_| status != 0);
+    let last = last.map(|(verb, error)| format!("an earlier refusal: {}", explain(verb, &error)));
+    let messages: Vec<_> = held.chain(last).chain(limiter.summary()).collect();
+    if !messages.is_empty() && !device::config().is_ok_and(|config| config.quiet) {
+        messages.iter().for_each(|message| diagnostics::print(message));
+    }
+}
+
+fn explain(verb: &str, error: &Error) -> String {
+    // The header turns most calls of the first into calls of the second.
+    let verb = if verb == "ibv_reg_mr_iova2" { "ibv_reg_mr" } else { verb };
+    match fix(error) {
+        Some(fix) => format!("{verb}: {error}\n{fix}"),
+        None => format!("{verb}: {error}"),
+    }
+}
+
+/// The likely fix, where the refusal's own words do not give it.
+fn fix(error: &Error) -> Option<&'static str> {
+    use Refusal::*;
+    Some(match (error, refusal(error)) {
+        (Error::Fault { .. }, _) => {
+            "check the address and length, and ask for writes only to writable memory"
+        }
+        (Error::InlineTooLong { .. }, _) => {
+            "ask for more when the QP is made, or leave out IBV_SEND_INLINE"
+        }
+        (_, Some(OutOfRange { name, .. })) => match *name {
+            "sgid_index" => "use a GID index that `ibv_devinfo -v` lists",
+            "num_sge" => "ask for more SGEs when the queue is made, up to the device's max_sge",
+            "max_inline_data" => "no query gives this limit, so try again with less",
+            "port_num" | "pkey_index" | "srq_limit" => return None,
+            _ => "take the limit from ibv_query_device",
+        },
+        (_, Some(TooMany { .. })) => "destroy those that are no longer needed",
+        (_, Some(MissingAttributes { .. })) => {
+            "set each in the attributes, and add it to attr_mask"
+        }
+        (_, Some(ExtraAttributes { .. })) => "take it out of attr_mask",
+        (_, Some(Transition { .. })) => "go through RESET, INIT, RTR and RTS, one call for each",
+        (_, Some(MtuAboveLink { .. })) => "use at most the active_mtu of ibv_query_port",
+        (_, Some(NotAPeer(_))) => "set grh.dgid to what ibv_query_gid gives at the peer",
+        (_, Some(NeedsLocalWrite(_))) => "add IBV_ACCESS_LOCAL_WRITE",
+        (_, Some(NotReadyToSend(_) | NotReadyToReceive)) => {
+            "bring it there with ibv_modify_qp first"
+        }
+        (_, Some(ReceiveQueueFull(_))) => {
+            "post another only when one has completed, or make the queue larger"
+        }
+        (_, Some(NoAtomics(_))) => "check atomic_cap from ibv_query_device first",
+        _ => return None,
+    })
+}
+
+fn refusal(error: &Error) -> Option<&Refusal> {
+    match error {
+        Error::Device(softib::Error::Refused(refusal))
+        | Error::Cm(softib::cm::Error::Device(softib::Error::Refused(refusal))) => Some(refusal),
+        _ => None,
+    }
+}
