@@ -194,6 +194,9 @@ fn fix(error: &Error) -> Option<&'static str> {
         (Error::Fault { .. }, _) => {
             "check the address and length, and ask for writes only to writable memory"
         }
+        (Error::NoGrh, _) => {
+            "give the program a GID index (often -g 1 or -x 1), or use --profile infiniband for LIDs"
+        }
         (Error::InlineTooLong { .. }, _) => {
             "ask for more when the QP is made, or leave out IBV_SEND_INLINE"
         }

@@ -21,6 +21,7 @@ static struct ibv_device_attr limits;
 static struct ibv_pd *pd, *other_pd;
 static struct ibv_ah *ah;
 static struct ibv_qp_attr defaults;
+static uint32_t inline_size = 16;
 
 /* The running scenario, its requester and its responder. */
 static const char *scenario;
@@ -78,7 +79,7 @@ static struct ibv_qp_init_attr qp_init(struct end *end, enum ibv_qp_type type)
 		.send_cq = end->sends,
 		.recv_cq = end->receives,
 		.srq = end == &b ? srq : NULL,
-		.cap = { DEPTH, DEPTH, 1, 1, 16 },
+		.cap = { DEPTH, DEPTH, 1, 1, inline_size },
 		.qp_type = type,
 	};
 }

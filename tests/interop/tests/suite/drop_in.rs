@@ -6,7 +6,8 @@ use std::process::Command;
 use softib_interop::{Host, Process, scratch, staged};
 
 fn passes(command: &mut Command) {
-    assert_eq!(Process::spawn(command).finish(), "passed\n");
+    // The scenarios make mistakes on purpose.
+    assert_eq!(Process::spawn(command.env("SOFTIB_QUIET", "1")).finish(), "passed\n");
 }
 
 /// One test for each scenario of `c/drop_in.c`.

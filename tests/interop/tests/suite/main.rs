@@ -10,6 +10,7 @@ mod errors;
 mod example;
 mod faults;
 mod lab;
+mod mistakes;
 mod programs;
 mod rc;
 mod rdma_core;

@@ -1,0 +1,122 @@
+/* Calls that are refused. */
+
+/* Keeps within the profile `minimal`. */
+static void be_modest(void)
+{
+	inline_size = 0;
+	a_attr.max_rd_atomic = a_attr.max_dest_rd_atomic = 1;
+	b_attr = a_attr;
+}
+
+static void refuse_rtr(int without)
+{
+	start_in(IBV_QPT_RC, IBV_QPS_RESET, IBV_QPS_RESET);
+	bring_to(a.qp, IBV_QPS_INIT, defaults);
+	a_attr.qp_state = IBV_QPS_RTR;
+	MUST(ibv_modify_qp(a.qp, &a_attr, required_attributes(IBV_QPT_RC, IBV_QPS_RTR) & ~without) == EINVAL);
+}
+
+SCENARIO(missing_mask_bit)
+{
+	refuse_rtr(IBV_QP_MIN_RNR_TIMER);
+}
+
+SCENARIO(no_grh)
+{
+	a_attr.ah_attr.is_global = 0;
+	refuse_rtr(0);
+}
+
+SCENARIO(bad_gid_index)
+{
+	a_attr.ah_attr.grh.sgid_index = 5;
+	refuse_rtr(0);
+}
+
+SCENARIO(mtu_above_the_link)
+{
+	be_modest();
+	a_attr.path_mtu = IBV_MTU_4096;
+	refuse_rtr(0);
+}
+
+SCENARIO(skipped_state)
+{
+	start_in(IBV_QPT_RC, IBV_QPS_INIT, IBV_QPS_INIT);
+	MUST(move_to(&a, IBV_QPS_RTS) == EINVAL);
+}
+
+static struct ibv_qp *create_with(struct ibv_qp_cap cap)
+{
+	struct ibv_qp_init_attr init = qp_init(&a, IBV_QPT_RC);
+	init.cap = cap;
+	return ibv_create_qp(pd, &init);
+}
+
+SCENARIO(queue_too_deep)
+{
+	start(IBV_QPT_RC);
+	MUST(!create_with((struct ibv_qp_cap){ .max_send_wr = limits.max_qp_wr + 1 }));
+}
+
+SCENARIO(limit_found_by_trial)
+{
+	start(IBV_QPT_RC);
+	struct ibv_qp *qp;
+	uint32_t size = 1 << 16;
+	while (!(qp = create_with((struct ibv_qp_cap){ 1, 1, 1, 1, size })))
+		MUST(size /= 2);
+	MUST(size < 1 << 16 && !ibv_destroy_qp(qp));
+}
+
+SCENARIO(remote_write_alone)
+{
+	start(IBV_QPT_RC);
+	MUST(!ibv_reg_mr(pd, a.memory, SIZE, IBV_ACCESS_REMOTE_WRITE));
+}
+
+SCENARIO(unmapped_memory)
+{
+	start(IBV_QPT_RC);
+	MUST(!ibv_reg_mr(pd, (void *)4096, 100, 0));
+}
+
+static void refuse_post(struct ibv_send_wr *wr)
+{
+	struct ibv_send_wr *bad = NULL;
+	MUST(ibv_post_send(a.qp, wr, &bad) && bad == wr);
+}
+
+SCENARIO(send_before_rts)
+{
+	start_in(IBV_QPT_RC, IBV_QPS_RTR, IBV_QPS_RTR);
+	for (int i = 0; i < 1000; i++)
+		refuse_post(request(IBV_WR_SEND, 1));
+}
+
+SCENARIO(inline_too_long)
+{
+	start(IBV_QPT_RC);
+	struct ibv_send_wr *wr = request(IBV_WR_SEND, 2000);
+	wr->send_flags |= IBV_SEND_INLINE;
+	FACT("inline", "%u", a.cap.max_inline_data);
+	refuse_post(wr);
+}
+
+SCENARIO(atomic_without_atomics)
+{
+	be_modest();
+	start(IBV_QPT_RC);
+	refuse_post(request(IBV_WR_ATOMIC_FETCH_AND_ADD, 8));
+}
+
+SCENARIO(full_queue_then_polled)
+{
+	start(IBV_QPT_RC);
+	for (int i = 0; i < DEPTH; i++)
+		post(request(IBV_WR_RDMA_WRITE, 1));
+	refuse_post(request(IBV_WR_RDMA_WRITE, 1));
+	for (int i = 0; i < DEPTH; i++)
+		expect(a.sends, IBV_WC_SUCCESS);
+	send_and_expect(request(IBV_WR_RDMA_WRITE, 1), IBV_WC_SUCCESS);
+}
