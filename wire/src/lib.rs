@@ -21,6 +21,8 @@
 #![forbid(unsafe_code)]
 
 mod aeth;
+#[cfg(feature = "arbitrary")]
+mod arbitrary;
 mod bytes;
 pub mod cm;
 mod error;

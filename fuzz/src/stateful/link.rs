@@ -1,0 +1,231 @@
+//! Packets out of the adapter and into it, each checked as it passes.
+
+use std::net::IpAddr;
+
+use softib_transport::{Access, QpTag, QpType, Route, Sink};
+use softib_wire::{Envelope, Header, Operation, Packet, Qpn, Reth, Service, UDP_PORT};
+
+use super::World;
+use super::memory::{Log, Touch};
+use super::requests::INLINE_BYTE;
+use super::rights::admits;
+use crate::dice::Dice;
+
+/// The oldest packets are lost when more than this are under way.
+const WIRE_CAPACITY: usize = 128;
+
+/// A packet for the adapter. Its ICRC counts as valid.
+#[derive(Clone)]
+pub(super) struct Datagram {
+    pub(super) src: IpAddr,
+    pub(super) dst: IpAddr,
+    pub(super) bytes: Vec<u8>,
+}
+
+/// What the model needs to know of a packet that arrives.
+pub(super) struct Arrival {
+    pub(super) src: IpAddr,
+    pub(super) header: Header,
+    pub(super) len: u64,
+}
+
+impl Datagram {
+    pub(super) fn envelope(&self) -> Envelope {
+        Envelope::between((self.src, 50_000).into(), (self.dst, UDP_PORT).into()).unwrap()
+    }
+}
+
+impl World {
+    /// A few round trips on a wire that loses nothing.
+    pub(super) fn exchange(&mut self, dice: &mut Dice<'_>) {
+        let room = dice.pick([64, 64, 5, 1]);
+        for _ in 0..dice.pick([3, 1, 2, 8]) {
+            self.transmit(room, true);
+            while let Some(datagram) = self.wire.pop_front() {
+                self.receive(&datagram);
+            }
+        }
+    }
+
+    pub(super) fn transmit(&mut self, room: usize, admitting: bool) {
+        trace!("transmit up to {room}");
+        let log = self.log.clone();
+        let mut sink = Outbox { room, admitting, log, sender: None, drafts: Vec::new() };
+        self.adapter.poll_transmit(self.now, &mut sink);
+        sink.blame_last();
+        assert!(sink.room == 0 || !self.adapter.wants_to_transmit(), "the owner would spin");
+
+        for draft in sink.drafts {
+            self.check_outgoing(&draft);
+            let Some(Route { dst, .. }) = draft.route else { continue };
+            let Self { addresses, wire, .. } = self;
+            let (src, dst) =
+                if dst.is_multicast() { (addresses.own, dst) } else { (dst, addresses.own) };
+            if wire.len() == WIRE_CAPACITY {
+                wire.pop_front();
+            }
+            wire.push_back(Datagram { src, dst, bytes: draft.bytes });
+            self.packets += 1;
+        }
+    }
+
+    fn check_outgoing(&self, draft: &Draft) {
+        let packet = Packet::parse(&draft.bytes).expect("the adapter sent a malformed packet");
+        let Packet { header, mut payload } = packet;
+        trace!("  out of {}: {header}, {} bytes", draft.sender, payload.len());
+        let qp = self.qp(draft.sender).expect("a queue pair that is gone sent a packet");
+        for &touch in &draft.touches {
+            assert!(self.may_read(qp, header.operation, touch), "{header} discloses {touch:?}");
+        }
+        let Some(route) = draft.route else { return };
+
+        let attributes = self.adapter.query_qp(qp.number).unwrap().attributes;
+        assert!(payload.len() <= attributes.path_mtu.bytes() as usize, "{header} is too long");
+        match (qp.spec.qp_type, header.service) {
+            (QpType::Rc, Service::Rc) | (QpType::Uc, Service::Uc) => assert_eq!(
+                (route.dst, header.dest_qp),
+                (attributes.address.dgid.ip(), attributes.dest_qp)
+            ),
+            (QpType::Ud, Service::Ud(deth)) => assert_eq!(deth.src_qp, qp.number),
+            (qp_type, _) => panic!("a {qp_type} queue pair sent {header}"),
+        }
+
+        // Nothing else may get out, such as what the link's buffer held before.
+        let padding = &draft.bytes[header.wire_len() + payload.len()..];
+        assert!(padding.iter().all(|&byte| byte == 0), "{header} has stale padding");
+        for touch in &draft.touches {
+            let region = self.regions.iter().find(|region| region.memory.id == touch.memory);
+            let piece = payload.split_off(..touch.len as usize).expect("too much was read");
+            assert!(region.unwrap().memory.holds(touch.offset, piece), "{header} has wrong bytes");
+        }
+        assert!(*payload == [INLINE_BYTE; 4096][..payload.len()], "{header} has stale bytes");
+    }
+
+    pub(super) fn receive(&mut self, datagram: &Datagram) {
+        self.receive_measured(datagram, |handle| handle());
+    }
+
+    /// Like [`receive`](Self::receive), with the adapter's part left for `measure` to run.
+    pub(super) fn receive_measured(
+        &mut self,
+        datagram: &Datagram,
+        measure: impl FnOnce(&mut dyn FnMut()),
+    ) {
+        self.packets += 1;
+        let arrival = Packet::parse(&datagram.bytes).ok().map(|packet| Arrival {
+            src: datagram.src,
+            header: packet.header,
+            len: packet.payload.len() as u64,
+        });
+        let mut targets = Vec::new();
+        if let Some(Arrival { src, header, len }) = &arrival {
+            trace!("in from {src}: {header}, {len} bytes");
+            for (index, qp) in self.qps.iter().enumerate() {
+                let addressed = match datagram.dst == self.addresses.group {
+                    true => qp.attached && header.dest_qp == Qpn::MULTICAST,
+                    false => header.dest_qp == qp.number,
+                };
+                targets
+                    .extend(addressed.then(|| (index, self.adapter.query_qp(qp.number).unwrap())));
+            }
+        }
+
+        let envelope = datagram.envelope();
+        measure(&mut || self.adapter.handle_datagram(self.now, &envelope, Ok(&datagram.bytes)));
+
+        let touches = self.log.take();
+        let Some(arrival) = arrival else {
+            return assert_eq!(touches, [], "a malformed packet touched memory");
+        };
+        for &touch in &touches {
+            let allows =
+                |(index, was): &(usize, _)| self.may_write(&self.qps[*index], was, &arrival, touch);
+            assert!(targets.iter().any(allows), "{} may not do {touch:?}", arrival.header);
+        }
+        for (index, was) in targets.into_iter().filter(|(_, was)| admits(was, &arrival)) {
+            self.note(index, was.attributes.access, &arrival, !touches.is_empty());
+        }
+    }
+
+    /// Remembers what a packet allows later ones to do.
+    fn note(&mut self, index: usize, access: Access, arrival: &Arrival, wrote: bool) {
+        let qp = &mut self.qps[index];
+        let after = |reth: Reth| Reth {
+            addr: reth.addr + arrival.len,
+            len: reth.len - arrival.len as u32,
+            ..reth
+        };
+        match arrival.header.operation {
+            Operation::ReadRequest(reth)
+                if access.contains(Access::REMOTE_READ) && !qp.reads.contains(&reth) =>
+            {
+                qp.reads.push(reth);
+            }
+            Operation::WriteFirst(reth) if wrote => qp.rest_of_write = Some(after(reth)),
+            Operation::WriteMiddle if wrote => qp.rest_of_write = qp.rest_of_write.map(after),
+            Operation::WriteLast(_) if wrote => qp.rest_of_write = None,
+            operation if operation.is_response() => qp.awaited = arrival.header.psn.plus(1),
+            _ => {}
+        }
+    }
+}
+
+/// A packet that the adapter began to write, with the memory that it read meanwhile.
+struct Draft {
+    sender: Qpn,
+    bytes: Vec<u8>,
+    touches: Vec<Touch>,
+    /// Where it went, unless it was given up.
+    route: Option<Route>,
+}
+
+struct Outbox {
+    room: usize,
+    admitting: bool,
+    log: Log,
+    sender: Option<Qpn>,
+    drafts: Vec<Draft>,
+}
+
+impl Outbox {
+    fn blame_last(&mut self) {
+        let touches = self.log.take();
+        match self.drafts.last_mut() {
+            Some(draft) => draft.touches = touches,
+            None => assert_eq!(touches, [], "memory was touched for no packet"),
+        }
+    }
+}
+
+impl Sink for Outbox {
+    fn has_room(&self) -> bool {
+        self.room > 0
+    }
+
+    fn reserve(&mut self, len: usize) -> &mut [u8] {
+        assert!(self.has_room(), "the adapter wrote into a full sink");
+        self.blame_last();
+        let sender = self.sender.expect("a packet has no sender");
+        self.drafts.push(Draft {
+            sender,
+            bytes: vec![0xee; len],
+            touches: Vec::new(),
+            route: None,
+        });
+        &mut self.drafts.last_mut().unwrap().bytes
+    }
+
+    fn commit(&mut self, route: &Route, len: usize) {
+        let draft = self.drafts.last_mut().unwrap();
+        assert_eq!((draft.route.replace(*route), draft.bytes.len()), (None, len));
+        self.room -= 1;
+    }
+
+    fn admit(&mut self, _: IpAddr, _: u64) -> bool {
+        self.admitting
+    }
+
+    fn set_sender(&mut self, qp: QpTag) {
+        self.sender = Some(qp.number);
+    }
+}

@@ -1,0 +1,110 @@
+//! Memory that trusts the adapter as raw memory would, and tells on it.
+
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::{Arc, Mutex};
+
+use softib_transport::{Atomic, Fault, Memory, Registration};
+use softib_wire::Key;
+
+const GUARD: [u8; 64] = [0xa5; 64];
+
+pub(super) struct Region {
+    pub(super) key: Key,
+    pub(super) terms: Registration,
+    pub(super) memory: Watched,
+}
+
+/// One access to memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Touch {
+    pub(super) memory: u64,
+    pub(super) offset: u64,
+    pub(super) len: u64,
+    pub(super) writes: bool,
+}
+
+/// The accesses that have not been judged yet.
+#[derive(Clone, Default)]
+pub(super) struct Log(Arc<Mutex<Vec<Touch>>>);
+
+impl Log {
+    pub(super) fn take(&self) -> Vec<Touch> {
+        self.0.lock().unwrap().drain(..).collect()
+    }
+}
+
+/// Bytes between two guards. Clones share them.
+#[derive(Clone)]
+pub(super) struct Watched {
+    pub(super) id: u64,
+    shared: Arc<Shared>,
+}
+
+struct Shared {
+    bytes: Mutex<Vec<u8>>,
+    unmapped: AtomicBool,
+    log: Log,
+}
+
+impl Watched {
+    pub(super) fn new(id: u64, len: u64, log: &Log) -> Self {
+        let mut bytes = vec![id as u8; len as usize + 2 * GUARD.len()];
+        bytes[..GUARD.len()].copy_from_slice(&GUARD);
+        bytes[GUARD.len() + len as usize..].copy_from_slice(&GUARD);
+        let shared = Shared { bytes: bytes.into(), unmapped: false.into(), log: log.clone() };
+        Self { id, shared: Arc::new(shared) }
+    }
+
+    /// Makes every access fail, or work again.
+    pub(super) fn toggle_mapping(&self) {
+        self.shared.unmapped.fetch_not(Relaxed);
+    }
+
+    pub(super) fn is_released(&self) -> bool {
+        Arc::strong_count(&self.shared) == 1
+    }
+
+    pub(super) fn holds(&self, offset: u64, expected: &[u8]) -> bool {
+        self.shared.bytes.lock().unwrap()[GUARD.len() + offset as usize..].starts_with(expected)
+    }
+
+    fn touch<T>(
+        &self,
+        offset: u64,
+        len: usize,
+        writes: bool,
+        access: impl FnOnce(&mut [u8]) -> T,
+    ) -> Result<T, Fault> {
+        if self.shared.unmapped.load(Relaxed) {
+            return Err(Fault);
+        }
+        let touch = Touch { memory: self.id, offset, len: len as u64, writes };
+        self.shared.log.0.lock().unwrap().push(touch);
+
+        let mut bytes = self.shared.bytes.lock().unwrap();
+        let start = (offset as usize).wrapping_add(GUARD.len());
+        let span = bytes.get_mut(start..).and_then(|rest| rest.get_mut(..len));
+        let result = access(span.unwrap_or_else(|| panic!("{touch:?} is beyond the guard bytes")));
+        let intact = bytes.starts_with(&GUARD) && bytes.ends_with(&GUARD);
+        assert!(intact, "{touch:?} changed guard bytes");
+        Ok(result)
+    }
+}
+
+impl Memory for Watched {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
+        self.touch(offset, into.len(), false, |bytes| into.copy_from_slice(bytes))
+    }
+
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
+        self.touch(offset, from.len(), true, |bytes| bytes.copy_from_slice(from))
+    }
+
+    fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, Fault> {
+        self.touch(offset, 8, true, |bytes| {
+            let old = u64::from_ne_bytes(bytes.try_into().unwrap());
+            bytes.copy_from_slice(&operation.apply(old).to_ne_bytes());
+            old
+        })
+    }
+}
