@@ -121,7 +121,9 @@ impl Connection {
     }
 
     /// Makes `len` zero bytes at this end's host, which all its peers may use as `access` says.
+    /// A region may have 2 GiB.
     pub fn alloc(&self, len: usize, access: Access) -> Result<Region, Error> {
+        self.check_len(len)?;
         let memory = Buffer::zeroed(len);
         let key = self.register(&memory, access)?;
         Ok(Region { state: self.state.clone(), host: self.host, key, memory })

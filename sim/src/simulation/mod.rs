@@ -53,8 +53,8 @@ pub enum Error {
     /// The adapter would not take the request.
     #[error(transparent)]
     Refused(#[from] softib_transport::Error),
-    /// No message can be that long.
-    #[error("{len} bytes are more than the {most} that one operation can move")]
+    /// No operation or region can be that long.
+    #[error("{len} bytes are more than the {most} that an operation or a region may have")]
     TooLong {
         /// The length that was asked for.
         len: usize,

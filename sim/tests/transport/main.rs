@@ -4,5 +4,6 @@ mod faults;
 mod model;
 mod pair;
 mod properties;
+mod simulation;
 mod soak;
 mod transfers;

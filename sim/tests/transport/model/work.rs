@@ -130,6 +130,10 @@ impl Op {
         self == Self::Read || self.writes()
     }
 
+    pub fn has_result(self) -> bool {
+        matches!(self, Self::Read | Self::FetchAdd(_) | Self::CompareSwap(_))
+    }
+
     pub(super) fn carries_data(self) -> bool {
         matches!(self, Self::Send(_) | Self::Write(_))
     }

@@ -7,7 +7,7 @@ use softib_transport::{Instant, QpChange, QpType};
 use softib_wire::cm::{CommId, RejectReason, ServiceId, Timeout, TransportType};
 
 use super::situation::Situation;
-use super::stage::{Dice, Stage};
+use super::stage::{Dice, MOST_READS, Stage};
 use crate::model::Path;
 use crate::pair::End;
 
@@ -52,7 +52,7 @@ impl Handshake {
             ack_timeout: Timeout::new(stage.rng.pick([8, 10, 17])),
             ..Target::new(server.gid(&stage.net), service)
         };
-        let depth = stage.rng.pick([1, 2, 16]);
+        let depth = stage.rng.pick([1, 2, MOST_READS]);
         let offer = offer(stage, client, [depth; 2]);
         let id = stage.net[client.host].cm().connect(now, &target, &offer).unwrap();
         let (phases, refuses) = ([Phase::Connecting(now), Phase::Listening], stage.rng.percent(8));
@@ -102,6 +102,11 @@ impl Handshake {
             (_, EventKind::Rejected { .. }) if peer == Phase::Over => {
                 stage.seen.note(Situation::Rejected);
                 (Phase::Over, Some(News::Ended))
+            }
+            // A late copy of the REQ has found the server in time-wait. Linux does the same.
+            (Phase::Leaving(_), &EventKind::Rejected { reason, .. }) if peer == Phase::TimeWait => {
+                assert!(side == CLIENT && reason == RejectReason::STALE_CONNECTION);
+                (Phase::TimeWait, None)
             }
             (Phase::Connecting(since), EventKind::Unreachable) => {
                 self.justify_silence(stage, since, Situation::Unreachable);

@@ -11,6 +11,8 @@ use crate::model::Path;
 
 /// No packet is under way for longer.
 pub const LIFETIME: Duration = Duration::from_millis(5);
+/// How many microseconds faults last. Only the longest outlasts the connection manager's patience.
+const LASTING: [u64; 6] = [50, 5000, 100_000, 1 << 21, 1 << 27, 1 << 27];
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Link {
@@ -49,7 +51,7 @@ impl Link {
             delay: Duration::from_micros(rng.pick([0, 0, 30, 3000])),
             jitter: Duration::from_micros(rng.pick([0, 0, 50])),
             partitioned: rng.percent(40),
-            heals_after: Duration::from_micros(rng.pick([50, 5000, 100_000, 1 << 21, 1 << 27])),
+            heals_after: Duration::from_micros(rng.pick(LASTING)),
         }
     }
 
@@ -57,18 +59,23 @@ impl Link {
     pub fn may_fail(&self, time: Instant) -> bool {
         let is_slow = self.delay > Duration::from_micros(100);
         let harms = self.drop + self.reorder + self.corrupt > 0 || self.partitioned || is_slow;
-        harms && !self.has_healed(time)
+        // When a delay ends, packets overtake those that still suffer it.
+        let is_overtaken = self.delays() && time + LIFETIME >= Instant::ZERO + self.heals_after;
+        (harms || is_overtaken) && !self.has_healed(time)
     }
 
     /// The worst that can happen to packets from `time` on.
     pub fn path(&self, time: Instant) -> Path {
-        // When a delay ends, packets overtake those that still suffer it.
-        let shuffles = self.duplicate + self.reorder > 0 || !(self.delay + self.jitter).is_zero();
+        let shuffles = self.duplicate + self.reorder > 0 || self.delays();
         match (shuffles && !self.has_healed(time), self.may_fail(time)) {
             (true, _) => Path::Shuffled,
             (false, true) => Path::Lossy,
             (false, false) => Path::Perfect,
         }
+    }
+
+    fn delays(&self) -> bool {
+        !(self.delay + self.jitter).is_zero()
     }
 
     fn has_healed(&self, time: Instant) -> bool {
@@ -95,7 +102,7 @@ impl Stage {
         self.seen.note_if(link.drop == 30, Situation::HeaviestLoss);
         self.change_link(Change::Spoil);
         if link.partitioned {
-            let start = self.rng.pause(link.heals_after.min(Duration::from_millis(1)));
+            let start = self.rng.pause(link.heals_after.min(Duration::from_millis(20)));
             let cut = self.rng.pick([Change::Isolate, Change::Deafen]);
             self.plan(start, Action::Link(cut));
             if self.rng.percent(40) {

@@ -52,7 +52,8 @@ impl Loan {
     /// The lender's request to unbind it, if the borrower is done with it.
     pub fn revoke(&mut self, borrower: &Flow) -> Option<Work> {
         let State::Lent { used_until } = self.state else { return None };
-        (borrower.under_way().start >= used_until).then(|| {
+        // A request that has failed may still be on its way.
+        (borrower.under_way().start >= used_until && borrower.failure().is_none()).then(|| {
             self.state = State::Revoking(self.binding.rkey);
             let op = match self.window_type {
                 WindowType::One => SendOp::Bind(Binding { len: 0, ..self.binding }),

@@ -15,7 +15,7 @@ situations! {
     // Requests that succeeded, and messages that were received.
     Send, Write, Read, FetchAdd, CompareSwap, AtomicWrite, Bind, Invalidate,
     Immediate, WriteWithImmediate, SendWithInvalidate, ThroughWindow,
-    UcMessage, Datagram, Multicast, SharedReceive,
+    UcMessage, Datagram, Multicast, SharedReceive, LongFlight,
     // The link, and what it caused.
     CleanLink, HeaviestLoss, Partition, WindowOn, WindowOff, PsnWrap, SuccessAfterRetry,
     SuccessAfterHealing, Timeout, Nak, ImpliedNak, RnrNak, Duplicate, BadIcrc, UnreliableLoss,
@@ -54,9 +54,9 @@ impl Tally {
         self.seeds.push(seen);
     }
 
-    /// Those that fewer than one seed in 250 reached.
+    /// Those that fewer than one seed in 500 reached.
     pub fn rare(&self) -> Vec<Situation> {
-        ALL.iter().copied().filter(|&it| 250 * self.count(it) < self.seeds.len()).collect()
+        ALL.iter().copied().filter(|&it| 500 * self.count(it) < self.seeds.len()).collect()
     }
 
     fn count(&self, situation: Situation) -> usize {

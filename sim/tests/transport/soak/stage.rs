@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use fastrand::Rng;
 use softib_sim::Network;
-use softib_transport::{Instant, SrqId, buffer_cost};
+use softib_transport::{Instant, Parting, SrqId, buffer_cost};
 use softib_wire::Mtu;
 
 use super::link::{Change, Link};
@@ -14,6 +14,11 @@ use super::session::Act;
 use super::situation::{Seen, Situation};
 use crate::model::{GRH_LEN, Receives};
 use crate::pair::End;
+
+/// No more than the deepest queue pair uses, so that responders forget what they can.
+pub const MOST_READS: u8 = 16;
+/// Enough for a message, or for the responses to a READ, to take more than one turn.
+pub const LARGE: u32 = 80_000;
 
 pub struct Stage {
     pub net: Network,
@@ -58,12 +63,16 @@ impl Stage {
         let mut net = Network::new(rng.u64(..));
         let mtu = rng.pick(Mtu::ALL).min(rng.pick(Mtu::ALL));
         let size = mtu.bytes() * rng.pick([1, 2, 3, 4, 6]).min(16_384 / mtu.bytes()) + 100;
-        let size = if mtu == Mtu::Mtu256 && rng.percent(5) { 20_000 } else { size };
+        let size = if rng.percent(4) { LARGE } else { size };
         let mut seen = Seen::default();
         let hosts = (0..rng.usize(2..=4)).map(|_| {
             let window = rng.bool().then(|| rng.pick([2, 6, 16, 400]) * buffer_cost(mtu.bytes()));
             seen.note(if window.is_some() { Situation::WindowOn } else { Situation::WindowOff });
-            let host = net.add_host(|config| (config.mtu, config.window) = (mtu, window));
+            let host = net.add_host(|config| {
+                (config.mtu, config.window) = (mtu, window);
+                config.limits.max_rd_atomic = MOST_READS;
+            });
+            net[host].set_parting(rng.pick([Parting::Never, Parting::AfterLoss, Parting::Always]));
             net.watch(host);
             let end = End::new(&mut net, host);
             let srq = net[host].create_srq(end.pd, 1024, 2).unwrap();

@@ -16,6 +16,8 @@ pub struct Witness {
     /// The latest moment at which enough had gone wrong, and when the oldest packet had been sent.
     out_of_retries: Option<(Instant, Instant)>,
     out_of_rnr_retries: Option<Instant>,
+    /// The most packets that have been pending at once.
+    pub longest_flight: usize,
     pub has_wrapped: bool,
     pub has_recovered: bool,
 }
@@ -52,6 +54,7 @@ impl Witness {
             stall: Stall::default(),
             out_of_retries: None,
             out_of_rnr_retries: None,
+            longest_flight: 0,
             has_wrapped: false,
             has_recovered: false,
         }
@@ -69,6 +72,7 @@ impl Witness {
         let (sent, end) = (Pending { sent_at: now, awaits_result }, index + packets as usize);
         self.pending.resize(end.max(self.pending.len()), sent);
         self.pending.range_mut(index..end).for_each(|pending| *pending = sent);
+        self.longest_flight = self.longest_flight.max(self.pending.len());
 
         if index == 0 {
             let (attempts, setbacks) = (self.stall.attempts + 1, self.setbacks(now));

@@ -14,7 +14,7 @@ use crate::pair::End;
 
 /// Far beyond what any seed needs, in time and in events.
 const HORIZON: Duration = Duration::from_secs(600);
-const MOST_EVENTS: u32 = 200_000;
+const MOST_EVENTS: u32 = 2_000_000;
 
 pub struct World {
     stage: Stage,

@@ -2,7 +2,7 @@
 
 use softib_sim::{Direction, Sighting};
 use softib_transport::*;
-use softib_wire::Trailer;
+use softib_wire::{Operation, Trailer};
 
 use super::{Ending, Session};
 use crate::model::Path;
@@ -14,7 +14,12 @@ impl Session {
         let (me, Sighting { time, header, .. }) = (&mut self.sides[side], sighting);
         let is_response = header.operation.is_response();
         if sighting.direction == Direction::Out {
-            let may_send = me.ending.is_none() || me.ending == Some(Ending::Error) && is_response;
+            let may_send = match me.ending {
+                None => true,
+                Some(Ending::Error) => is_response,
+                Some(Ending::Reset) => false,
+                Some(Ending::Destroy) => matches!(header.operation, Operation::Acknowledge(_)),
+            };
             assert!(may_send, "sent after its end: {header}");
         }
         match (&mut me.witness, sighting.direction, is_response) {
@@ -102,7 +107,8 @@ impl Session {
         let (me, peer) = self.split(side);
         if me.state(stage) == Some(QpState::Error) {
             let has_failed = me.flow.failure().is_some_and(|status| status != Status::Flushed);
-            assert!(has_failed || me.ending.is_some() || peer.flow.provokes_responder());
+            let has_reason = has_failed || me.ending.is_some() || peer.flow.provokes_responder();
+            assert!(has_reason, "QP {} is in ERR for no reason", me.end.qpn);
             assert_eq!(me.receives.as_ref().map_or(0, |receives| receives.left()), 0);
             me.flow.expect_all_ended();
         }
@@ -129,6 +135,7 @@ impl Session {
                 seen.note_if(me.flow.has_lost_messages(), Situation::UnreliableLoss);
             }
             if let Some(witness) = &me.witness {
+                seen.note_if(witness.longest_flight > 128, Situation::LongFlight);
                 seen.note_if(witness.has_wrapped, Situation::PsnWrap);
                 seen.note_if(witness.has_recovered, Situation::SuccessAfterRetry);
             }

@@ -13,7 +13,7 @@ use super::handshake::{Handshake, News};
 use super::link::LIFETIME;
 use super::loan::Loan;
 use super::situation::Situation;
-use super::stage::{Action, Dice, Stage};
+use super::stage::{Action, Dice, LARGE, MOST_READS, Stage};
 use super::witness::Witness;
 use crate::model::{Flow, GRH_LEN, Mistake, Op, Path, Receives, Work};
 use crate::pair::End;
@@ -35,6 +35,10 @@ struct Side {
     flow: Flow,
     /// How many more it will post.
     budget: u32,
+    /// How many it posts at once, at most.
+    burst: u32,
+    /// Nearly all of them are READs and atomics.
+    is_reader: bool,
     /// The worst that has happened to them on their way.
     path: Path,
     witness: Option<Witness>,
@@ -197,7 +201,8 @@ impl Session {
     }
 
     fn post_burst(&mut self, stage: &mut Stage, side: usize) {
-        for _ in 0..stage.rng.u32(1..=6).min(self.sides[side].budget) {
+        let Side { burst, budget, .. } = self.sides[side];
+        for _ in 0..stage.rng.u32(1..=burst).min(budget) {
             let work = self.choose_work(stage, side);
             stage.say(format_args!("  {work:?}"));
             // Unreliable services deliver a duplicate, which must not starve others of an SRQ.
@@ -238,6 +243,9 @@ impl Session {
         }
         let size = if qp_type == QpType::Ud { stage.mtu.bytes() } else { stage.size };
         let mut work = Work::random(rng, qp_type, size);
+        while me.is_reader && !work.op.has_result() && rng.percent(95) {
+            work = Work::random(rng, qp_type, size);
+        }
         match (&mut peer.loan, &mut work.op) {
             (Some(loan), Op::Send(trailer)) => *trailer = loan.give_back().unwrap_or(*trailer),
             (Some(loan), op) if op.reaches_memory() => work.window = loan.borrow(&me.flow),
@@ -296,14 +304,22 @@ impl Session {
 
 impl Side {
     fn new(stage: &mut Stage, end: End, peer: End) -> Self {
-        let has_queue = end.info(&stage.net).spec.srq.is_none();
+        let QpSpec { qp_type, srq, .. } = end.info(&stage.net).spec;
+        let (budget, burst) = match stage.rng.percent(8) {
+            // Under heavy loss, the cost of going back grows with the square of the flight.
+            _ if stage.size == LARGE => (stage.rng.pick([0, 4, 8]), 4),
+            true => (64, 40),
+            false => (stage.rng.pick([0, 4, 8, 16]), 6),
+        };
         Self {
             end,
             flow: Flow::new(&mut stage.net, end, peer, stage.size, stage.rng.u64(..)),
-            budget: stage.rng.pick([0, 4, 8, 16]),
+            budget,
+            burst,
+            is_reader: qp_type == QpType::Rc && stage.rng.percent(20),
             path: stage.link.path(stage.net.now()),
             witness: None,
-            receives: has_queue.then(|| Receives::own(end, stage.size + GRH_LEN)),
+            receives: srq.is_none().then(|| Receives::own(end, stage.size + GRH_LEN)),
             is_late: stage.rng.percent(25),
             group: None,
             loan: None,
@@ -339,7 +355,7 @@ fn random_attributes(stage: &mut Stage, ends: [End; 2]) -> [QpAttributes; 2] {
         true => Psn::default().minus(rng.u32(..20)),
         false => Psn::truncate(rng.u32(..)),
     });
-    let depths = [(); 2].map(|()| rng.pick([1, 2, 16]));
+    let depths = [(); 2].map(|()| rng.pick([1, 2, MOST_READS]));
     [0, 1].map(|side| {
         let (peer, mut attributes) = (ends[1 - side], QpAttributes::new(mtu));
         attributes.address = AddressVector::new(peer.gid(&stage.net));
