@@ -1,0 +1,6 @@
+//! The codec against real frames, bad input, and the numbers in the headers.
+
+mod captures;
+mod cm;
+mod frames;
+mod packets;
