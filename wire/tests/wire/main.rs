@@ -4,3 +4,4 @@ mod captures;
 mod cm;
 mod frames;
 mod packets;
+mod text;
