@@ -6,9 +6,8 @@ use softib_wire::*;
 
 #[test]
 fn a_header_is_one_line_with_the_fields_that_it_has() {
-    let header = |service, operation| {
-        Header::new(service, operation, Qpn::truncate(0x11), Psn::truncate(7))
-    };
+    let header =
+        |service, operation| Header::new(service, operation, Qpn::truncate(0x11), Psn::truncate(7));
     let (addr, rkey) = (0x1000, Key(0xabcd));
     let answer = |syndrome| Acknowledge(Aeth { syndrome, msn: Msn::default() });
     let datagram = Service::Ud(Deth { qkey: QKey(5), src_qp: Qpn::truncate(0x22) });

@@ -11,8 +11,10 @@ use crate::model::Path;
 
 /// No packet is under way for longer.
 pub const LIFETIME: Duration = Duration::from_millis(5);
-/// How many microseconds faults last. Only the longest outlasts the connection manager's patience.
-const LASTING: [u64; 6] = [50, 5000, 100_000, 1 << 21, 1 << 27, 1 << 27];
+/// How many microseconds faults last.
+const LASTING: [u64; 6] = [50, 5000, 100_000, 1 << 21, FOR_LONG, FOR_LONG];
+/// Only this outlasts the connection manager's patience.
+const FOR_LONG: u64 = 1 << 27;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Link {
@@ -43,6 +45,7 @@ impl Link {
         if rng.percent(15) {
             return Self::default();
         }
+        let heals_after = rng.pick(LASTING);
         Self {
             drop: rng.pick([0, 1, 5, 15, 30]),
             duplicate: rng.pick([0, 0, 3, 30]),
@@ -50,8 +53,8 @@ impl Link {
             corrupt: rng.pick([0, 0, 0, 5]),
             delay: Duration::from_micros(rng.pick([0, 0, 30, 3000])),
             jitter: Duration::from_micros(rng.pick([0, 0, 50])),
-            partitioned: rng.percent(40),
-            heals_after: Duration::from_micros(rng.pick(LASTING)),
+            partitioned: rng.percent(if heals_after == FOR_LONG { 75 } else { 40 }),
+            heals_after: Duration::from_micros(heals_after),
         }
     }
 
@@ -102,10 +105,12 @@ impl Stage {
         self.seen.note_if(link.drop == 30, Situation::HeaviestLoss);
         self.change_link(Change::Spoil);
         if link.partitioned {
-            let start = self.rng.pause(link.heals_after.min(Duration::from_millis(20)));
+            // Half of them leave time to connect.
+            let latest = link.heals_after.min(Duration::from_micros(600));
+            let start = if self.rng.bool() { latest / 2 } else { self.rng.pause(latest) };
             let cut = self.rng.pick([Change::Isolate, Change::Deafen]);
             self.plan(start, Action::Link(cut));
-            if self.rng.percent(40) {
+            if self.rng.percent(30) {
                 let end = start + self.rng.pause(link.heals_after - start);
                 self.plan(end, Action::Link(Change::Spoil));
             }

@@ -19,7 +19,7 @@ use self::situation::Tally;
 use self::world::World;
 
 const USUAL_SEEDS: Range<u64> = 0..500;
-const MOST_FAILURES: usize = 8;
+const MOST_FAILURES: usize = 5;
 
 #[test]
 fn seeds_agree_with_the_model() {

@@ -63,7 +63,7 @@ impl Stage {
         let mut net = Network::new(rng.u64(..));
         let mtu = rng.pick(Mtu::ALL).min(rng.pick(Mtu::ALL));
         let size = mtu.bytes() * rng.pick([1, 2, 3, 4, 6]).min(16_384 / mtu.bytes()) + 100;
-        let size = if rng.percent(4) { LARGE } else { size };
+        let size = if rng.percent(6) { LARGE } else { size };
         let mut seen = Seen::default();
         let hosts = (0..rng.usize(2..=4)).map(|_| {
             let window = rng.bool().then(|| rng.pick([2, 6, 16, 400]) * buffer_cost(mtu.bytes()));
