@@ -71,6 +71,8 @@ impl Stage {
             let host = net.add_host(|config| {
                 (config.mtu, config.window) = (mtu, window);
                 config.limits.max_rd_atomic = MOST_READS;
+                // The programs make none of the mistakes that it looks for.
+                config.strict = rng.percent(20);
             });
             net[host].set_parting(rng.pick([Parting::Never, Parting::AfterLoss, Parting::Always]));
             net.watch(host);

@@ -143,9 +143,11 @@ fn see_report(stage: &mut Stage, sessions: &mut [Session], host: HostId, report:
             session.see_shortage(stage, side);
         }
         Incident::Dropped(BadIcrc(_) | OutOfSequence { .. } | Duplicate { .. })
-        | Incident::Dropped(StaleResponse(_) | WrongState(_) | UnknownQp(_) | NotSubscribed(_))
+        | Incident::Dropped(ResponseOutOfSequence { .. } | StaleResponse(_))
+        | Incident::Dropped(WrongState(_) | UnknownQp(_) | NotSubscribed(_))
         | Incident::Dropped(Cm(cm::Ignored::NoConnection | cm::Ignored::Unexpected))
         | Incident::Refused(_)
+        | Incident::RnrWait { .. }
         | Incident::Failed { .. } => {}
         _ => panic!("no fault explains this: {report}"),
     }
