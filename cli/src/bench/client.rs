@@ -49,7 +49,7 @@ pub fn measure(
     let Message::Checked { verified, retransmitted_packets } = control.reply()? else {
         bail!("an unexpected reply")
     };
-    let mut report = Report::new(plan, path_mtu, run.completed.iter().sum(), elapsed, &round_trips);
+    let mut report = Report::new(plan, path_mtu, &run.completed, elapsed, &round_trips);
     report.verified = verified && run.verified;
     report.retransmitted_packets = retransmitted_packets + retransmitted(&run.qps)?;
     Ok(report)

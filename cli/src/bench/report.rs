@@ -20,6 +20,8 @@ pub struct Report {
     messages_per_s: f64,
     /// Payload only.
     gbit_per_s: f64,
+    /// The messages of the queue pair that had the fewest, over those of the one that had the most.
+    fairness: f64,
     #[serde(skip_serializing_if = "Option::is_none")]
     round_trip_us: Option<RoundTrips>,
     /// By both ends.
@@ -37,10 +39,12 @@ impl Report {
     pub fn new(
         plan: Plan,
         mtu: Mtu,
-        messages: u64,
+        per_qp: &[u64],
         elapsed: Duration,
         nanos: &Histogram<u64>,
     ) -> Self {
+        let messages = per_qp.iter().sum();
+        let [least, most] = [per_qp.iter().min(), per_qp.iter().max()].map(|n| *n.unwrap_or(&0));
         let messages_per_s = messages as f64 / elapsed.as_secs_f64();
         let micros = |quantile| nanos.value_at_quantile(quantile) as f64 / 1e3;
         Self {
@@ -52,6 +56,7 @@ impl Report {
             messages,
             messages_per_s,
             gbit_per_s: messages_per_s * f64::from(plan.size) * 8.0 / 1e9,
+            fairness: least as f64 / most.max(1) as f64,
             round_trip_us: plan
                 .latency
                 .then(|| RoundTrips { median: micros(0.5), p99: micros(0.99) }),

@@ -6,14 +6,12 @@
 use std::io::ErrorKind;
 use std::net::{Ipv4Addr, UdpSocket};
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
-use std::process::Command;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, ensure};
 use socket2::SockRef;
 
-/// The variable that makes this program the receiver. It holds the MTU.
-pub const RECEIVER: &str = "CEILING_RECEIVER";
+use crate::programs::{Guarded, ROUND_TRIPS};
 
 /// The most unacknowledged payload, and the size of the memory that is copied round and round.
 const WINDOW: usize = 1 << 20;
@@ -28,16 +26,12 @@ const MAX_SEGMENTS: usize = 64;
 
 /// Returns the payload's rate in Gb/s, up to its last acknowledgement.
 pub fn measure(mtu: usize, duration: Duration) -> Result<f64> {
-    let (near, far) = (socket()?, socket()?);
-    near.connect(far.local_addr()?)?;
-    far.connect(near.local_addr()?)?;
+    let (near, far) = pair()?;
     set_udp_option(&near, libc::UDP_SEGMENT, HEADER + mtu + CRC).context("no GSO")?;
     set_udp_option(&far, libc::UDP_GRO, 1).context("no GRO")?;
 
-    let mut receiver = Command::new(std::env::current_exe()?)
-        .env(RECEIVER, mtu.to_string())
-        .stdin(OwnedFd::from(far))
-        .spawn()?;
+    let mut receiver =
+        crate::understudy(&format!("receive {mtu}"))?.stdin(OwnedFd::from(far)).spawn()?;
     let rate = send(&near, mtu, duration);
     let status = receiver.wait()?;
     ensure!(status.success(), "the receiver ended with {status}");
@@ -78,9 +72,8 @@ fn send(socket: &UdpSocket, mtu: usize, duration: Duration) -> Result<f64> {
 }
 
 /// The receiving process. Its socket is its standard input, and an empty datagram ends it.
-pub fn receive(mtu: &str) -> Result<()> {
-    let mtu: usize = mtu.parse()?;
-    let socket = UdpSocket::from(std::io::stdin().as_fd().try_clone_to_owned()?);
+pub fn receive(mtu: usize) -> Result<()> {
+    let socket = inherited()?;
     let (mut memory, mut batch) = (vec![0; WINDOW], vec![0; MAX_DATAGRAM]);
     let (mut received, mut acked) = (0usize, 0);
     socket.send(&received.to_ne_bytes())?;
@@ -103,6 +96,30 @@ pub fn receive(mtu: &str) -> Result<()> {
     Ok(())
 }
 
+/// Returns half of the median round trip of a small datagram, in microseconds.
+pub fn ping_pong() -> Result<f64> {
+    let (near, far) = pair()?;
+    let _echo = Guarded(crate::understudy("echo back")?.stdin(OwnedFd::from(far)).spawn()?);
+    let mut datagram = [0; HEADER + 4 + CRC];
+    let round_trip = |_| {
+        let start = Instant::now();
+        near.send(&datagram)?;
+        poll(&near, &mut datagram).map(|_| start.elapsed())
+    };
+    let mut times = (0..ROUND_TRIPS).map(round_trip).collect::<Result<Vec<_>>>()?;
+    times.sort();
+    Ok(times[times.len() / 2].as_secs_f64() * 1e6 / 2.0)
+}
+
+/// The other process of the ping-pong.
+pub fn echo() -> Result<()> {
+    let (socket, mut datagram) = (inherited()?, [0; 64]);
+    loop {
+        let length = poll(&socket, &mut datagram)?;
+        socket.send(&datagram[..length])?;
+    }
+}
+
 fn poll(socket: &UdpSocket, buffer: &mut [u8]) -> Result<usize> {
     let mut idle_since = None;
     loop {
@@ -117,6 +134,17 @@ fn poll(socket: &UdpSocket, buffer: &mut [u8]) -> Result<usize> {
 
 fn pattern() -> Vec<u8> {
     (0..WINDOW).map(|i| (i % 251) as u8).collect()
+}
+
+fn inherited() -> Result<UdpSocket> {
+    Ok(std::io::stdin().as_fd().try_clone_to_owned()?.into())
+}
+
+fn pair() -> Result<(UdpSocket, UdpSocket)> {
+    let (near, far) = (socket()?, socket()?);
+    near.connect(far.local_addr()?)?;
+    far.connect(near.local_addr()?)?;
+    Ok((near, far))
 }
 
 fn socket() -> Result<UdpSocket> {

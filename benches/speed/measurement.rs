@@ -1,0 +1,91 @@
+//! What can be measured.
+
+use std::collections::BTreeMap;
+
+use anyhow::Result;
+
+use crate::programs::Bench;
+use crate::{scale, udp};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Measurement {
+    Ceiling {
+        mtu: usize,
+    },
+    UdpPingPong,
+    Iperf,
+    /// A test of `ucx_perftest`, over TCP.
+    Ucx(&'static str),
+    /// A command line of perftest under `softib run`, with the packets that each end drops.
+    Perftest(&'static str, Loss),
+    /// The arguments of `softib bench`.
+    SoftibBench(&'static str),
+    IdleQps,
+    Incast,
+    Allocations,
+}
+
+/// In packets per thousand.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Loss(pub u8);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unit {
+    GbitPerS,
+    /// Bandwidth beside idle queue pairs.
+    CrowdedGbitPerS,
+    MillionsPerS,
+    TypicalMicros,
+    P99Micros,
+    /// What the least served queue pair got, over what the most served got.
+    Fairness,
+    BytesPerQp,
+    Retransmissions,
+    WakeUps,
+    Failures,
+    Allocations,
+}
+
+pub type Readings = Vec<(Unit, f64)>;
+pub type Figure = (Measurement, Unit);
+pub type Figures = BTreeMap<Figure, f64>;
+
+impl Measurement {
+    pub fn take(self, bench: &Bench) -> Result<Readings> {
+        match self {
+            Self::Ceiling { mtu } => Ok(vec![(Unit::GbitPerS, udp::measure(mtu, bench.turn)?)]),
+            Self::UdpPingPong => Ok(vec![(Unit::TypicalMicros, udp::ping_pong()?)]),
+            Self::Iperf => bench.iperf(),
+            Self::Ucx(test) => bench.ucx(test),
+            Self::Perftest(line, loss) => bench.perftest(line, loss),
+            Self::SoftibBench(arguments) => bench.softib_bench(arguments),
+            Self::IdleQps => scale::idle_qps(bench.turn),
+            Self::Incast => scale::incast(bench.turn),
+            Self::Allocations => scale::allocations(),
+        }
+    }
+}
+
+impl Unit {
+    /// The median of the rounds, but the total of what should never happen.
+    pub fn summarize(self, mut values: Vec<f64>) -> f64 {
+        if let Self::Retransmissions | Self::WakeUps | Self::Failures | Self::Allocations = self {
+            return values.iter().sum();
+        }
+        values.sort_by(f64::total_cmp);
+        (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+    }
+
+    pub fn show(self, value: f64) -> String {
+        match self {
+            Self::GbitPerS | Self::CrowdedGbitPerS => format!("{value:.1} Gb/s"),
+            Self::MillionsPerS => format!("{value:.2} million/s"),
+            Self::TypicalMicros | Self::P99Micros => format!("{value:.1} µs"),
+            Self::Fairness => format!("{value:.2}"),
+            Self::BytesPerQp => format!("{value:.0} bytes"),
+            Self::Retransmissions | Self::WakeUps | Self::Failures | Self::Allocations => {
+                format!("{value:.0}")
+            }
+        }
+    }
+}
