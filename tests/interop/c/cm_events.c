@@ -251,6 +251,46 @@ static void migration(void) {
 	end(id);
 }
 
+static void a_group(void) {
+	struct rdma_cm_id *id = new_id(clients, RDMA_PS_UDP);
+	in_addr_t group = inet_addr("239.47.91.1");
+	TRY("join without a device", rdma_join_multicast(id, at(group, 0), NULL));
+	MUST(rdma_bind_addr(id, at(host.sin_addr.s_addr, 0)));
+	add_qp(id);
+	TRY("leave before joining", rdma_leave_multicast(id, at(group, 0)));
+	MUST(rdma_join_multicast(id, at(group, 0), &group));
+	struct rdma_cm_event *event = next(clients);
+	struct rdma_ud_param *ud = &event->param.ud;
+	printf("  %s to %s, QP %#x, Q_Key %#x, context %d\n", rdma_event_str(event->event),
+		   inet_ntop(AF_INET6, ud->ah_attr.grh.dgid.raw, (char[64]){0}, 64), ud->qp_num, ud->qkey,
+		   ud->private_data == &group);
+	MUST(rdma_ack_cm_event(event));
+	TRY("leave", rdma_leave_multicast(id, at(group, 0)));
+	end(id);
+}
+
+static void name(const char *node, const char *service, struct rdma_addrinfo *hints) {
+	struct rdma_addrinfo *info;
+	int code = rdma_getaddrinfo(node, service, hints, &info);
+	printf("  %s %s: %d", node ?: "-", service ?: "-", code);
+	if (!code) {
+		printf(", flags %d, family %d, QP type %d, port space %#x, source %d, destination %d", info->ai_flags,
+			   info->ai_family, info->ai_qp_type, info->ai_port_space, info->ai_src_len, info->ai_dst_len);
+		rdma_freeaddrinfo(info);
+	}
+	puts("");
+}
+
+static void names(void) {
+	name("127.0.0.1", "7471", NULL);
+	name("::1", "7471", &(struct rdma_addrinfo){.ai_port_space = RDMA_PS_UDP});
+	name(NULL, "7471", &(struct rdma_addrinfo){.ai_flags = RAI_PASSIVE, .ai_family = AF_INET});
+	name("127.0.0.1", NULL, &(struct rdma_addrinfo){.ai_src_addr = at(0, 0), .ai_src_len = sizeof host});
+	name(NULL, NULL, &(struct rdma_addrinfo){.ai_dst_addr = at(0, 0), .ai_dst_len = sizeof host});
+	name("not-a-number", "7471", &(struct rdma_addrinfo){.ai_flags = RAI_NUMERICHOST});
+	name(NULL, NULL, NULL);
+}
+
 #define RUN(call) (puts(#call), call)
 
 int main(int argc, char **argv) {
@@ -269,6 +309,8 @@ int main(int argc, char **argv) {
 	RUN(a_qp_of_ones_own());
 	RUN(a_lookup());
 	RUN(migration());
+	RUN(a_group());
+	RUN(names());
 	rdma_destroy_event_channel(clients);
 	rdma_destroy_event_channel(servers);
 	return 0;

@@ -3,7 +3,8 @@
 use std::ffi::c_int;
 use std::io;
 use std::ptr::null_mut;
-use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Arc, Mutex};
 
 use crate::abi::{ibv_context, ibv_pd};
 use crate::context::Context;
@@ -14,7 +15,6 @@ use crate::process::{PerProcess, lock};
 use crate::refusal::Result;
 
 /// The device as librdmacm has it open: from the first ID until the process ends.
-#[derive(Clone)]
 pub(super) struct Opened {
     pub device: softib::Device,
     pub context: *mut ibv_context,
@@ -26,7 +26,13 @@ unsafe impl Send for Opened {}
 // SAFETY: as above.
 unsafe impl Sync for Opened {}
 
-static OPENED: PerProcess<Mutex<Option<Opened>>> = PerProcess::new();
+static OPENED: PerProcess<Mutex<Option<Arc<Opened>>>> = PerProcess::new();
+static EVER_OPENED: AtomicBool = AtomicBool::new(false);
+
+// SAFETY: the loader calls each entry of this section as a function without arguments.
+#[unsafe(link_section = ".fini_array")]
+#[used]
+static AT_EXIT: extern "C" fn() = close_if_unused;
 
 entry! {
     fn rdma_get_devices(count: Out<c_int>) -> *mut *mut ibv_context {
@@ -47,9 +53,12 @@ entry! {
 }
 
 impl Opened {
-    pub(super) fn get() -> Result<Self> {
+    pub(super) fn get() -> Result<Arc<Self>> {
+        // A linker takes from a static library only what is referred to.
+        std::hint::black_box(&AT_EXIT);
+        EVER_OPENED.store(true, Ordering::Relaxed);
         let mut slot = lock(OPENED.get());
-        let opened = slot.take().map_or_else(Self::open, Ok)?;
+        let opened = slot.take().map_or_else(|| Self::open().map(Arc::new), Ok)?;
         Ok(slot.insert(opened).clone())
     }
 
@@ -64,6 +73,18 @@ impl Opened {
 
     pub(super) fn max_rd_atomic(&self) -> u8 {
         self.device.limits().max_rd_atomic
+    }
+}
+
+/// A program has no call that closes this device. If it has freed all else, a leak checker should
+/// find nothing.
+extern "C" fn close_if_unused() {
+    if EVER_OPENED.load(Ordering::Relaxed)
+        && let Ok(mut slot) = OPENED.get().try_lock()
+        && let Some(opened) = slot.take_if(|opened| Arc::strong_count(opened) == 1)
+    {
+        // Either is refused while the program has something in it.
+        let _ = (Object::<Pd>::destroy(opened.pd), Object::<Context>::destroy(opened.context));
     }
 }
 

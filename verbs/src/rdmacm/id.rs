@@ -30,7 +30,7 @@ pub(super) type Id = Object<State>;
 
 pub(super) struct State {
     pub cm: cm::Id,
-    pub opened: Opened,
+    pub opened: Arc<Opened>,
     pub membership: Mutex<Membership>,
     pub unacknowledged: Arc<Unacknowledged>,
     pub progress: Mutex<Progress>,

@@ -60,3 +60,25 @@ entry! {
         Err(Error::Unsupported("events written by the program"))
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use std::io::{self, Write};
+    use std::os::fd::AsRawFd;
+
+    use super::*;
+
+    #[test]
+    fn rsockets_are_refused_and_ordinary_descriptors_are_polled() {
+        let (reader, mut writer) = io::pipe().unwrap();
+        let mut fd = pollfd { fd: reader.as_raw_fd(), events: libc::POLLIN, revents: 0 };
+        // SAFETY: `fd` is one valid entry.
+        unsafe {
+            assert_eq!(softib_rsocket_call(), -1);
+            assert_eq!(io::Error::last_os_error().raw_os_error(), Some(libc::EOPNOTSUPP));
+            assert_eq!(rpoll(&mut fd, 1, 0), 0);
+            writer.write_all(b"x").unwrap();
+            assert_eq!(rpoll(&mut fd, 1, 0), 1);
+        }
+    }
+}
