@@ -39,9 +39,9 @@ fn icrc_with_known_id(bencher: Bencher, payload: usize) {
 #[divan::bench(args = PAYLOADS)]
 fn icrc_recovering_id(bencher: Bencher, payload: usize) {
     let (datagram, guess) = (datagram(payload), envelope(0).with_id(0x4791));
-    bencher.counter(BytesCount::new(payload)).bench(|| {
-        icrc::verify_recovering_id(&mut black_box(guess), black_box(&datagram)).unwrap()
-    });
+    bencher
+        .counter(BytesCount::new(payload))
+        .bench(|| icrc::verify_recovering_id(&mut black_box(guess), black_box(&datagram)).unwrap());
 }
 
 /// One WRITE from its post to its completion, through both adapters and with both ICRCs.

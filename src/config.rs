@@ -29,6 +29,12 @@ pub struct Config {
     /// Keep what is in flight to a peer within a socket's buffer (`SOFTIB_WINDOW`). Without it,
     /// the device sends as fast as it can, like a NIC.
     pub window: bool,
+    /// On a connection that has lost packets, send again after a few round trips of silence,
+    /// instead of waiting for the ACK timeout like a NIC (`SOFTIB_PROBE`).
+    pub probe: bool,
+    /// Let requests and ACKs wait some microseconds for others to share a system call with
+    /// (`SOFTIB_COALESCE`).
+    pub coalesce: bool,
     /// Multiplies every timeout, so that a peer survives a breakpoint (`SOFTIB_TIMEOUT_SCALE`).
     pub timeout_scale: u32,
     /// The socket's receive buffer in bytes. Linux grants up to twice `net.core.rmem_max`.
@@ -67,6 +73,8 @@ impl Default for Config {
             port: UDP_PORT,
             gso: true,
             window: true,
+            probe: true,
+            coalesce: true,
             timeout_scale: 1,
             receive_buffer: 8 << 20,
             profile: Profile::default(),
@@ -99,11 +107,15 @@ impl Config {
         if let Some(port) = env.get::<NonZeroU16>("SOFTIB_PORT", "a port from 1 to 65535")? {
             config.port = port.get();
         }
-        if let Some(Switch(on)) = env.get("SOFTIB_GSO", Switch::EXPECTED)? {
-            config.gso = on;
-        }
-        if let Some(Switch(on)) = env.get("SOFTIB_WINDOW", Switch::EXPECTED)? {
-            config.window = on;
+        for (name, setting) in [
+            ("SOFTIB_GSO", &mut config.gso),
+            ("SOFTIB_WINDOW", &mut config.window),
+            ("SOFTIB_PROBE", &mut config.probe),
+            ("SOFTIB_COALESCE", &mut config.coalesce),
+        ] {
+            if let Some(Switch(on)) = env.get(name, Switch::EXPECTED)? {
+                *setting = on;
+            }
         }
         if let Some(scale) =
             env.get::<NonZeroU32>("SOFTIB_TIMEOUT_SCALE", "a whole number from 1")?

@@ -37,7 +37,7 @@ impl Device {
     pub fn with_config(config: Config) -> Result<Self> {
         let engine = Engine::new(&config)?;
         let link = engine.link.info.clone();
-        let progress = Arc::new(Progress::start(engine)?);
+        let progress = Arc::new(Progress::start(engine, config.coalesce)?);
         Ok(Self(Arc::new(Inner { cm: Mutex::default(), progress, config, link })))
     }
 

@@ -14,6 +14,8 @@ use crate::{Config, Faults, Result};
 
 /// A scheduler's hiccup must not use up a retry count, however short the timeout asked for.
 const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(8);
+/// Long enough for a program on a busy core to see a message and reply.
+const ACK_DELAY: Duration = Duration::from_micros(50);
 /// More than 1 MiB in flight gains nothing, and makes a loss dearer.
 const MAX_WINDOW: u64 = 256 * buffer_cost(4096);
 /// How often one step fills and flushes the link, before it looks at what has arrived.
@@ -52,6 +54,8 @@ impl Engine {
         settings.mtu = link.info.mtu;
         settings.limits = config.profile.limits;
         settings.strict = config.strict;
+        settings.probe = config.probe;
+        settings.ack_delay = if config.coalesce { ACK_DELAY } else { Duration::ZERO };
         settings.min_ack_timeout = MIN_ACK_TIMEOUT;
         settings.timeout_scale = config.timeout_scale.max(1);
         // Linux frees buffer space a quarter at a time. The rest is for the peer's requests and
@@ -122,6 +126,11 @@ impl Engine {
                 break;
             }
         }
+        self.report(now);
+    }
+
+    /// Delivers events and explanations.
+    pub(crate) fn report(&mut self, now: Instant) {
         self.explain(now);
         self.dispatch();
     }

@@ -177,7 +177,8 @@ fn wake_ups() -> Result<u64> {
     for task in std::fs::read_dir("/proc/self/task")? {
         let status = std::fs::read_to_string(task?.path().join("status"))?;
         if status.starts_with("Name:\tsoftib") {
-            let count = status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
+            let count =
+                status.lines().find_map(|line| line.strip_prefix("voluntary_ctxt_switches:"));
             total += count.context("no count of context switches")?.trim().parse::<u64>()?;
         }
     }

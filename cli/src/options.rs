@@ -44,6 +44,14 @@ pub struct DeviceOptions {
     #[arg(long)]
     pub no_window: bool,
 
+    /// After a loss that draws no NAK, wait for the ACK timeout like a NIC [env: SOFTIB_PROBE=0]
+    #[arg(long)]
+    pub no_probe: bool,
+
+    /// Send each request and ACK at once, without waiting for company [env: SOFTIB_COALESCE=0]
+    #[arg(long)]
+    pub no_coalesce: bool,
+
     /// Make things go wrong; may be repeated [env: SOFTIB_FAULT]
     #[arg(long, value_name = "SPEC", long_help = FAULT_HELP)]
     pub fault: Vec<Faults>,
@@ -120,6 +128,8 @@ impl DeviceOptions {
             ("SOFTIB_TIMEOUT_SCALE", self.timeout_scale.map(|scale| scale.to_string())),
             ("SOFTIB_GSO", self.no_gso.then(|| "0".into())),
             ("SOFTIB_WINDOW", self.no_window.then(|| "0".into())),
+            ("SOFTIB_PROBE", self.no_probe.then(|| "0".into())),
+            ("SOFTIB_COALESCE", self.no_coalesce.then(|| "0".into())),
             ("SOFTIB_FAULT", (!rules.is_empty()).then(|| rules.join(";"))),
             ("SOFTIB_STRICT", self.strict.then(|| "1".into())),
             ("SOFTIB_QUIET", self.quiet.then(|| "1".into())),

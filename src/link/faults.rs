@@ -5,7 +5,7 @@ use std::net::IpAddr;
 use std::sync::OnceLock;
 use std::time::Duration;
 
-use softib_sim::{Direction, Faults, Injector, Passage};
+use softib_sim::{Damage, Direction, Faults, Injector, Passage};
 use softib_transport::{Adapter, Counters, Instant, QpTag, Route, Sink};
 use softib_wire::{Envelope, icrc};
 
@@ -22,8 +22,6 @@ const END_OF_TIME: Instant = Instant::from_nanos(u64::MAX);
 pub(crate) struct FaultLayer {
     outgoing: Injector<(Route, Vec<u8>)>,
     incoming: Injector<(Envelope, Vec<u8>)>,
-    /// Where the transport builds a packet.
-    scratch: Vec<u8>,
     /// The device will soon be gone, so nothing waits any more.
     closing: bool,
 }
@@ -31,7 +29,7 @@ pub(crate) struct FaultLayer {
 impl FaultLayer {
     pub(crate) fn new() -> Self {
         let (outgoing, incoming) = (Injector::new(Direction::Out), Injector::new(Direction::In));
-        Self { outgoing, incoming, scratch: Vec::new(), closing: false }
+        Self { outgoing, incoming, closing: false }
     }
 
     pub(crate) fn set_faults(&mut self, faults: &Faults, now: Instant, seed: u64) {
@@ -51,7 +49,10 @@ impl FaultLayer {
         match checked {
             Ok(packet) if !self.incoming.is_idle() => {
                 let passage = Passage::arriving(adapter, envelope, packet);
-                self.incoming.push(now, passage, || (*envelope, packet.to_vec()));
+                let keep = || (*envelope, packet.to_vec());
+                if let Some(damage) = self.incoming.offer(now, passage, keep) {
+                    hand_over(now, adapter, *envelope, packet, damage);
+                }
             }
             _ => adapter.handle_datagram(now, envelope, checked),
         }
@@ -60,16 +61,8 @@ impl FaultLayer {
     /// Gives `adapter` the incoming packets whose time has come. Says whether there were any.
     pub(crate) fn deliver(&mut self, now: Instant, adapter: &mut Adapter) -> bool {
         let mut any = false;
-        while let Some(((mut envelope, mut packet), damage)) = self.incoming.pop(self.horizon(now))
-        {
-            envelope.traffic_class = damage.mark(envelope.traffic_class);
-            if damage.corrupts() {
-                packet.extend(icrc::compute(&envelope, &packet).to_le_bytes());
-                damage.corrupt(&mut packet);
-                adapter.handle_datagram(now, &envelope, icrc::verify(&envelope, &packet));
-            } else {
-                adapter.handle_datagram(now, &envelope, Ok(&packet));
-            }
+        while let Some(((envelope, packet), damage)) = self.incoming.pop(self.horizon(now)) {
+            hand_over(now, adapter, envelope, &packet, damage);
             any = true;
         }
         any
@@ -127,6 +120,22 @@ impl FaultLayer {
     }
 }
 
+fn hand_over(
+    now: Instant,
+    adapter: &mut Adapter,
+    mut envelope: Envelope,
+    packet: &[u8],
+    damage: Damage,
+) {
+    envelope.traffic_class = damage.mark(envelope.traffic_class);
+    if !damage.corrupts() {
+        return adapter.handle_datagram(now, &envelope, Ok(packet));
+    }
+    let mut datagram = [packet, &icrc::compute(&envelope, packet).to_le_bytes()].concat();
+    damage.corrupt(&mut datagram);
+    adapter.handle_datagram(now, &envelope, icrc::verify(&envelope, &datagram));
+}
+
 /// The sink that the transport sees while there are rules.
 struct Intake<'a> {
     layer: &'a mut FaultLayer,
@@ -156,16 +165,17 @@ impl Sink for Intake<'_> {
     }
 
     fn reserve(&mut self, len: usize) -> &mut [u8] {
-        self.layer.scratch.resize(len, 0);
-        &mut self.layer.scratch
+        self.link.outbox.reserve(len)
     }
 
     fn commit(&mut self, route: &Route, len: usize) {
-        let packet = &self.layer.scratch[..len];
+        let packet = &*self.link.outbox.reserve(len);
         let passage = Passage { packet, peer: route.dst, qp: self.sender };
-        self.layer.outgoing.push(self.now, passage, || (*route, packet.to_vec()));
+        match self.layer.outgoing.offer(self.now, passage, || (*route, packet.to_vec())) {
+            Some(damage) => self.link.outbox.commit_damaged(route, len, damage),
+            None => self.release(),
+        }
         self.room = self.room.saturating_sub(1);
-        self.release();
     }
 
     fn admit(&mut self, dst: IpAddr, cost: u64) -> bool {

@@ -206,16 +206,14 @@ fn receive_from(
     bounces: &mut Bounces,
     deliver: &mut impl FnMut(&Envelope, &[u8], Result<&[u8], icrc::Error>),
 ) -> Received {
-    let messages = match receiver.receive(socket) {
+    let (messages, more) = match receiver.receive(socket) {
         Ok(messages) => messages,
         Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Received::Nothing,
         // An ICMP error came first, and packets may be waiting behind it.
         Err(_) if bounces.collect(socket) => return Received::Some,
         Err(_) => return Received::Nothing,
     };
-    let mut count = 0;
     for message in messages {
-        count += 1;
         bounces.forget(message.peer.ip());
         let Some(mut envelope) = Envelope::between(message.peer, dst) else { continue };
         (envelope.traffic_class, envelope.hop_limit) = (message.traffic_class, message.hop_limit);
@@ -229,5 +227,5 @@ fn receive_from(
             deliver(&envelope, datagram, checked);
         }
     }
-    if count == RECEIVE_BATCH { Received::Some } else { Received::All }
+    if more { Received::Some } else { Received::All }
 }

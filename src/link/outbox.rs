@@ -15,8 +15,10 @@ use super::pacer::Pacer;
 use super::socket::scoped;
 use crate::sys::messages::{Message, SEND_BATCH, Sender};
 
-/// Enough for two full batches. With more, the receiver would wait longer for the first.
-const CAPACITY: usize = 136 << 10;
+/// With this much waiting, the outbox takes only what completes its last batch. With more, the
+/// receiver would wait longer for the first.
+const ENOUGH: usize = 96 << 10;
+const CAPACITY: usize = ENOUGH + BATCH_BYTES + Packet::MAX_LEN + icrc::LEN;
 /// The most that the kernel segments in one message, in bytes and in packets.
 const BATCH_BYTES: usize = 65_487;
 const BATCH_PACKETS: usize = 64;
@@ -203,7 +205,10 @@ impl Outbox {
 
 impl Sink for Outbox {
     fn has_room(&self) -> bool {
-        self.used() + Packet::MAX_LEN + icrc::LEN <= CAPACITY && self.batches.len() < SEND_BATCH
+        let Some(last) = self.batches.last() else { return true };
+        let is_open =
+            || last.bytes.start < ENOUGH && last.place_for(&last.route, last.segment_len).is_some();
+        self.batches.len() < SEND_BATCH && (last.bytes.end < ENOUGH || is_open())
     }
 
     fn reserve(&mut self, len: usize) -> &mut [u8] {

@@ -100,10 +100,25 @@ impl Sender {
         }
         let headers = self.0.headers.as_mut_ptr();
         // SAFETY: the first `count` headers point into their slots and at bytes borrowed for `'a`.
-        check(unsafe {
-            libc::sendmmsg(socket.as_raw_fd(), headers, count as _, libc::MSG_DONTWAIT as _)
-        })
+        unsafe { call(libc::SYS_sendmmsg, socket, headers, count) }
     }
+}
+
+/// Goes around libc's wrappers, at which a `pthread_cancel` would end a thread that holds the lock.
+///
+/// # Safety
+///
+/// The first `count` of `headers` are valid for the system call `number`.
+unsafe fn call(
+    number: libc::c_long,
+    socket: &Socket,
+    headers: *mut libc::mmsghdr,
+    count: usize,
+) -> io::Result<usize> {
+    let (fd, no_timeout) = (socket.as_raw_fd(), ptr::null_mut::<libc::timespec>());
+    // SAFETY: the caller's promise.
+    let done = unsafe { libc::syscall(number, fd, headers, count, libc::MSG_DONTWAIT, no_timeout) };
+    check(done as c_int)
 }
 
 fn write_control(header: &mut libc::msghdr, message: &Message<'_>) {
@@ -137,36 +152,35 @@ fn write_control(header: &mut libc::msghdr, message: &Message<'_>) {
 pub(crate) struct Receiver {
     headers: Box<Headers<RECEIVE_BATCH>>,
     buffers: Box<[u8]>,
+    /// How many messages the next call asks for.
+    appetite: usize,
 }
 
 impl Receiver {
     pub(crate) fn new() -> Self {
-        Self { headers: Headers::new(), buffers: vec![0; RECEIVE_BATCH * RECEIVE_BUFFER].into() }
+        let buffers = vec![0; RECEIVE_BATCH * RECEIVE_BUFFER].into();
+        Self { headers: Headers::new(), buffers, appetite: RECEIVE_BATCH }
     }
 
-    /// Takes the messages that are waiting, up to [`RECEIVE_BATCH`].
+    /// Takes the messages that are waiting, up to [`RECEIVE_BATCH`], and says whether it may have
+    /// left some. The first after a pause comes alone, without the delay of looking for a second.
     pub(crate) fn receive(
         &mut self,
         socket: &Socket,
-    ) -> io::Result<impl Iterator<Item = Message<'_>>> {
-        for (index, buffer) in self.buffers.chunks_mut(RECEIVE_BUFFER).enumerate() {
+    ) -> io::Result<(impl Iterator<Item = Message<'_>>, bool)> {
+        let wanted = std::mem::replace(&mut self.appetite, 1);
+        for (index, buffer) in self.buffers.chunks_mut(RECEIVE_BUFFER).take(wanted).enumerate() {
             self.headers.prepare(index, buffer.as_mut_ptr(), buffer.len());
         }
-        let (fd, headers) = (socket.as_raw_fd(), self.headers.headers.as_mut_ptr());
-        // SAFETY: every header points into its slot and at a buffer of the stated length.
-        let count = check(unsafe {
-            libc::recvmmsg(
-                fd,
-                headers,
-                RECEIVE_BATCH as _,
-                libc::MSG_DONTWAIT as _,
-                ptr::null_mut(),
-            )
-        })?;
+        let headers = self.headers.headers.as_mut_ptr();
+        // SAFETY: each of these headers points into its slot and at a buffer of the stated length.
+        let count = unsafe { call(libc::SYS_recvmmsg, socket, headers, wanted)? };
+        self.appetite = RECEIVE_BATCH;
         let filled = self.headers.headers[..count].iter().zip(self.buffers.chunks(RECEIVE_BUFFER));
-        Ok(filled.map(|(header, buffer)| {
+        let messages = filled.map(|(header, buffer)| {
             read_message(&header.msg_hdr, &buffer[..header.msg_len as usize])
-        }))
+        });
+        Ok((messages, count == wanted))
     }
 }
 

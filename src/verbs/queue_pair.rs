@@ -144,14 +144,16 @@ impl QueuePair {
     ///
     /// `post` runs while the device is locked, so it must neither use nor drop any of its objects.
     pub fn post_batch<T>(&self, post: impl FnOnce(&mut SendBatch<'_>) -> Result<T>) -> Result<T> {
-        self.progress().drive(|engine, now| {
+        let may_wait = |engine: &Engine| engine.adapter.awaits_answer(self.number);
+        self.progress().post(may_wait, |engine, now| {
             post(&mut SendBatch { adapter: &mut engine.adapter, qpn: self.number, now })
         })
     }
 
     /// Adds a request to the receive queue.
     pub fn post_recv(&self, request: &RecvRequest<'_>) -> Result<()> {
-        self.progress().drive(|engine, now| engine.adapter.post_recv(now, self.number, request))
+        self.progress()
+            .post(|_| true, |engine, now| engine.adapter.post_recv(now, self.number, request))
     }
 
     /// Has a UD queue pair receive a multicast group.

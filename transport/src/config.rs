@@ -23,6 +23,12 @@ pub struct Config {
     /// The most [buffer space](crate::buffer_cost) that reliable traffic with one peer may take.
     /// With `None` the adapter sends as a NIC does, as fast as its link allows.
     pub window: Option<u64>,
+    /// How long an ACK may wait for a reply to travel with, on a queue pair whose program is in
+    /// the habit of replying that fast.
+    pub ack_delay: Duration,
+    /// On a connection that has lost packets, send again after a few round trips of silence.
+    /// That uses up no retry, and the ACK timeout runs on.
+    pub probe: bool,
     /// Shorter ACK timeouts are raised to this one.
     pub min_ack_timeout: Duration,
     /// Multiplies every wait that can end in an error.
@@ -32,7 +38,7 @@ pub struct Config {
 }
 
 impl Config {
-    /// A plain NIC at `address`: MTU 4096, no window, and timeouts as they are asked for.
+    /// A plain NIC at `address`: MTU 4096, no window, no probe, and timeouts as they are asked for.
     pub fn new(address: IpAddr, seed: u128) -> Self {
         Self {
             address,
@@ -41,6 +47,8 @@ impl Config {
             qp_numbers: Qpn::truncate(0)..=Qpn::MULTICAST,
             limits: Limits::default(),
             window: None,
+            ack_delay: Duration::ZERO,
+            probe: false,
             min_ack_timeout: Duration::ZERO,
             timeout_scale: 1,
             strict: false,

@@ -18,6 +18,8 @@ pub struct Counters {
     pub retransmitted_packets: u64,
     /// Times that the ACK timeout ran out.
     pub timeouts: u64,
+    /// Times that it sent again early, because silence suggested a loss.
+    pub probes: u64,
     /// NAKs sent, other than RNR.
     pub naks_sent: u64,
     /// NAKs received, other than RNR.
@@ -36,15 +38,15 @@ pub struct Counters {
 
 impl Counters {
     /// The plain totals, by the names of their fields.
-    pub fn totals(&self) -> [(&'static str, u64); 11] {
+    pub fn totals(&self) -> impl Iterator<Item = (&'static str, u64)> + use<> {
         macro_rules! named {
             ($($field:ident)*) => {{
                 let Self { $($field,)* drops: _, faults: _ } = *self;
-                [$((stringify!($field), $field)),*]
+                [$((stringify!($field), $field)),*].into_iter()
             }};
         }
         named! {
-            packets_sent packets_received bytes_sent bytes_received retransmitted_packets timeouts
+            packets_sent packets_received bytes_sent bytes_received retransmitted_packets timeouts probes
             naks_sent naks_received rnr_naks_sent rnr_naks_received implied_naks
         }
     }

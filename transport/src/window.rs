@@ -95,10 +95,10 @@ impl Window {
     pub(crate) fn allowance(&self) -> Allowance {
         let largest_read = self.size / 2;
         if self.silent {
-            return Allowance { probe_only: true, largest_read, ..Allowance::UNLIMITED };
+            return Allowance { cautious: true, largest_read, ..Allowance::UNLIMITED };
         }
         let room = self.size.saturating_sub(self.in_flight);
-        Allowance { room, largest_read, idle: self.in_flight == 0, probe_only: false }
+        Allowance { room, largest_read, idle: self.in_flight == 0, cautious: false }
     }
 }
 
@@ -112,10 +112,10 @@ pub(crate) struct Allowance {
     pub(crate) idle: bool,
     /// The peer answers nobody. Each queue pair gets to try a few packets, window or not, so that
     /// all of them run out of retries side by side and not one after another.
-    pub(crate) probe_only: bool,
+    pub(crate) cautious: bool,
 }
 
 impl Allowance {
     pub(crate) const UNLIMITED: Self =
-        Self { room: u64::MAX, largest_read: u64::MAX, idle: true, probe_only: false };
+        Self { room: u64::MAX, largest_read: u64::MAX, idle: true, cautious: false };
 }

@@ -69,10 +69,17 @@ impl World {
         }
     }
 
-    fn check_outgoing(&self, draft: &Draft) {
+    fn check_outgoing(&mut self, draft: &Draft) {
         let packet = Packet::parse(&draft.bytes).expect("the adapter sent a malformed packet");
         let Packet { header, mut payload } = packet;
         trace!("  out of {}: {header}, {} bytes", draft.sender, payload.len());
+        if let (Operation::Acknowledge(_), Some(route)) = (header.operation, draft.route)
+            && let connection = (draft.sender, route.dst, header.dest_qp)
+            && let Some(index) = self.parted.iter().position(|&parted| parted == connection)
+        {
+            self.parted.swap_remove(index);
+            return;
+        }
         let qp = self.qp(draft.sender).expect("a queue pair that is gone sent a packet");
         for &touch in &draft.touches {
             assert!(self.may_read(qp, header.operation, touch), "{header} discloses {touch:?}");

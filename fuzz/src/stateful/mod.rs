@@ -61,6 +61,8 @@ struct World {
     windows: Vec<Window>,
     /// Keys that were good once.
     stale_keys: Vec<Key>,
+    /// Connections that have been reset or destroyed, each of which may still owe one ACK.
+    parted: Vec<(Qpn, IpAddr, Qpn)>,
     log: Log,
     wire: VecDeque<Datagram>,
     /// Whether completions are taken after every action, or left to pile up.
@@ -93,6 +95,9 @@ impl World {
         let addresses = Addresses::new(dice.rarely());
         let mut config = Config::new(addresses.own, 1);
         config.window = dice.pick([None, Some(1 << 20), Some(20_000), Some(3000), Some(1)]);
+        if config.window.is_some() {
+            (config.probe, config.ack_delay) = (true, Duration::from_micros(50));
+        }
         config.min_ack_timeout = dice.mostly(Duration::ZERO, [Duration::from_millis(200)]);
         config.timeout_scale = dice.mostly(1, [50]);
         config.limits.max_rd_atomic = 4;
@@ -115,6 +120,7 @@ impl World {
             regions: Vec::new(),
             windows: Vec::new(),
             stale_keys: Vec::new(),
+            parted: Vec::new(),
             log: Log::default(),
             wire: VecDeque::new(),
             polling: true,

@@ -7,7 +7,7 @@ use softib_transport::{
     QpChange, QpSpec, QpState, QpTag, QpType, Registration, Retries, Saboteur, Status, WindowType,
     WorkKind,
 };
-use softib_wire::{Mtu, Psn, QKey, RnrTimer};
+use softib_wire::{Mtu, Psn, QKey, Qpn, RnrTimer};
 
 use super::World;
 use super::ledger::{Qp, Srq};
@@ -145,6 +145,9 @@ impl World {
     fn modify(&mut self, index: usize, change: &QpChange) -> Option<()> {
         let Qp { number, spec, .. } = self.qps[index];
         let was = self.adapter.query_qp(number).unwrap();
+        if change.state == Some(QpState::Reset) {
+            self.note_parting(number);
+        }
         let result = self.adapter.modify_qp(self.now, number, change);
         trace!("modify {number}: {change:?}: {result:?}");
         if result.is_err() {
@@ -167,7 +170,14 @@ impl World {
             assert!(self.adapter.destroy_qp(self.now, number).is_err());
             self.adapter.detach_multicast(number, self.addresses.group.into()).unwrap();
         }
+        self.note_parting(number);
         self.adapter.destroy_qp(self.now, number).unwrap();
+    }
+
+    fn note_parting(&mut self, number: Qpn) {
+        let QpAttributes { address, dest_qp, .. } =
+            self.adapter.query_qp(number).unwrap().attributes;
+        self.parted.push((number, address.dgid.ip(), dest_qp));
     }
 
     pub(super) fn change_regions(&mut self, dice: &mut Dice<'_>) -> Option<()> {

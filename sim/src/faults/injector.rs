@@ -114,7 +114,29 @@ impl<P: Clone> Injector<P> {
 
     /// Takes a packet. `keep` makes the value that will come out, and is not called for a drop.
     pub fn push(&mut self, now: Instant, passage: Passage<'_>, keep: impl FnOnce() -> P) {
-        let Some(fate) = self.decide(now, passage) else { return };
+        if let Some(fate) = self.decide(now, passage) {
+            self.hold(fate, passage, keep);
+        }
+    }
+
+    /// Like [`push`](Self::push), except that a packet that would come straight out again is left
+    /// with the caller, who is told what damage to do.
+    pub fn offer(
+        &mut self,
+        now: Instant,
+        passage: Passage<'_>,
+        keep: impl FnOnce() -> P,
+    ) -> Option<Damage> {
+        let fate = self.decide(now, passage)?;
+        if self.waiting.is_empty() && fate.due <= now && !fate.duplicated && fate.to_pass.is_none()
+        {
+            return Some(fate.damage);
+        }
+        self.hold(fate, passage, keep);
+        None
+    }
+
+    fn hold(&mut self, fate: Fate, passage: Passage<'_>, keep: impl FnOnce() -> P) {
         let Fate { due, damage, .. } = fate;
         let (packet, size) = (keep(), passage.packet.len() + BOOKKEEPING);
         if fate.duplicated {

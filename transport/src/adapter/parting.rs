@@ -62,6 +62,7 @@ impl Adapter {
     }
 }
 
+/// An ACK that is still owed goes out in any case.
 pub(super) fn last_acks(qp: &Qp, parting: Parting) -> impl Iterator<Item = LastAck> + use<> {
     let counters = qp.counters();
     let is_due = match parting {
@@ -72,7 +73,7 @@ pub(super) fn last_acks(qp: &Qp, parting: Parting) -> impl Iterator<Item = LastA
         }
         Parting::Always => true,
     };
-    let ack = qp.last_ack().filter(|_| is_due);
-    let ack = ack.map(|(route, header)| LastAck { sender: qp.tag(), route, header });
-    [ack; REPEATS].into_iter().flatten()
+    let ack = qp.last_ack().map(|(route, header)| LastAck { sender: qp.tag(), route, header });
+    let times = if is_due { REPEATS } else { qp.owes_ack().into() };
+    std::iter::repeat_n(ack, times).flatten()
 }

@@ -2,7 +2,7 @@
 
 use softib_wire::Qpn;
 
-use super::{Adapter, parting};
+use super::{Adapter, Parting, parting};
 use crate::qp::Qp;
 use crate::{AddressVector, Counters, Error, Event, Instant, Object, QpChange, QpInfo, QpSpec};
 use crate::{Incident, Misuse, QpState, QpTag, RecvRequest, SendRequest};
@@ -40,6 +40,9 @@ impl Adapter {
         if !matches!(change.state, Some(QpState::Reset | QpState::Error)) {
             self.check_alive()?;
         }
+        if let (Some(QpState::Reset), Some(qp)) = (change.state, self.qps.get(&qpn)) {
+            self.last_acks.extend(parting::last_acks(qp, Parting::Never));
+        }
         self.with_qp(now, qpn, |qp, shared| qp.modify(now, shared, change)).ok_or(NO_QP)?
     }
 
@@ -53,6 +56,11 @@ impl Adapter {
         let mut numbers: Vec<_> = self.qps.keys().copied().collect();
         numbers.sort_unstable_by_key(|number| self.qps[number].tag().ordinal);
         numbers
+    }
+
+    /// Whether a queue pair has packets on their way that its peer has yet to answer.
+    pub fn awaits_answer(&self, qpn: Qpn) -> bool {
+        self.qps.get(&qpn).is_some_and(|qp| qp.awaits_answer())
     }
 
     /// What a queue pair has done.

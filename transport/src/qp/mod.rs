@@ -176,6 +176,9 @@ impl Qp {
     }
 
     pub(crate) fn handle_timeout(&mut self, now: Instant, shared: &mut Resources) {
+        if self.responder.deadline().is_some_and(|at| at <= now) {
+            self.responder.stop_waiting_for_reply(now);
+        }
         self.run(now, shared, |qp| qp.as_requester(Requester::handle_timeout));
     }
 
@@ -190,6 +193,7 @@ impl Qp {
         let pause = self.run(now, shared, |qp| {
             qp.as_requester(|requester, cx| requester.transmit(cx, sink, allowance))
         });
+        self.responder.stop_waiting_for_reply(now);
         pause.unwrap_or(Pause::Done)
     }
 
@@ -251,6 +255,14 @@ impl Qp {
         Some((self.common.attributes.address.route(), self.common.header(ack, psn)))
     }
 
+    pub(crate) fn owes_ack(&self) -> bool {
+        self.responder.owes_ack()
+    }
+
+    pub(crate) fn awaits_answer(&self) -> bool {
+        self.requester.awaits_answer()
+    }
+
     pub(crate) fn has_requests(&self) -> bool {
         self.requester.is_ready(&self.common)
     }
@@ -260,7 +272,7 @@ impl Qp {
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.requester.deadline(&self.common)
+        self.requester.deadline(&self.common).into_iter().chain(self.responder.deadline()).min()
     }
 
     /// The peer whose window its requests count against.

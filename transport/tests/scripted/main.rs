@@ -1,6 +1,8 @@
 //! One adapter against a scripted peer. Each test reads like the rule that it checks.
 
 mod admission;
+mod conversation;
+mod probe;
 mod protection;
 mod queues;
 mod requester;

@@ -73,6 +73,8 @@ impl Stage {
                 config.limits.max_rd_atomic = MOST_READS;
                 // The programs make none of the mistakes that it looks for.
                 config.strict = rng.percent(20);
+                config.probe = rng.percent(40);
+                config.ack_delay = Duration::from_micros(rng.pick([0, 50]));
             });
             net[host].set_parting(rng.pick([Parting::Never, Parting::AfterLoss, Parting::Always]));
             net.watch(host);

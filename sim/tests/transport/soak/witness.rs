@@ -9,6 +9,8 @@ use softib_wire::{Header, Operation, Psn, Syndrome};
 
 pub struct Witness {
     attributes: QpAttributes,
+    /// It may send again without a setback, which must not bring its giving up any nearer.
+    may_probe: bool,
     /// The packets that have not been acknowledged, from the PSN `oldest` on.
     pending: VecDeque<Pending>,
     oldest: Psn,
@@ -46,9 +48,10 @@ struct Stall {
 
 impl Witness {
     /// Starts to watch a queue pair that has sent nothing yet.
-    pub fn new(attributes: QpAttributes) -> Self {
+    pub fn new(attributes: QpAttributes, may_probe: bool) -> Self {
         Self {
             attributes,
+            may_probe,
             pending: VecDeque::new(),
             oldest: attributes.sq_psn,
             stall: Stall::default(),
@@ -74,9 +77,13 @@ impl Witness {
         self.pending.range_mut(index..end).for_each(|pending| *pending = sent);
         self.longest_flight = self.longest_flight.max(self.pending.len());
 
-        if index == 0 {
-            let (attempts, setbacks) = (self.stall.attempts + 1, self.setbacks(now));
-            assert!(attempts <= self.attributes.retry_count.get() + 1, "one retry too many");
+        let (attempts, setbacks) = (self.stall.attempts.saturating_add(1), self.setbacks(now));
+        let is_probe =
+            self.may_probe && self.stall.waiting_since.is_some() && setbacks == self.stall.setbacks;
+        if index == 0 && !is_probe {
+            // The NAK that a probe draws counts for nothing, and cannot be told from another.
+            let allowed = self.attributes.retry_count.get() + 1;
+            assert!(self.may_probe || attempts <= allowed, "one retry too many");
             self.stall =
                 Stall { attempts, setbacks, waiting_since: Some(now), nak: false, ..self.stall };
         }

@@ -124,6 +124,7 @@ impl World {
 
             let (counters, seen) = (stage.net.counters(host.end.host), &mut stage.seen);
             seen.note_if(counters.timeouts > 0, Situation::Timeout);
+            seen.note_if(counters.probes > 0, Situation::Probe);
             seen.note_if(counters.naks_received > 0, Situation::Nak);
             seen.note_if(counters.implied_naks > 0, Situation::ImpliedNak);
             seen.note_if(counters.rnr_naks_received > 0, Situation::RnrNak);

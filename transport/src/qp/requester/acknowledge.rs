@@ -64,6 +64,7 @@ impl Requester {
         self.in_flight -= delivered;
         self.feedback.delivered += delivered;
         self.unacked = seq;
+        self.probe.note_progress(cx.now, seq);
         // What the responder turns out to have need not be sent again.
         self.next = self.next.max(seq);
         if self.awaited.front().is_some_and(|&end| end <= seq) {
@@ -71,7 +72,7 @@ impl Requester {
         }
         self.waiting_since = (seq < self.next).then_some(cx.now);
         (self.retries, self.rnr_retries, self.resume_at, self.rnr_wait) = (0, 0, None, None);
-        (self.recovering, self.probing, self.lapsed) = (false, false, false);
+        (self.recovering, self.cautious, self.lapsed) = (false, false, false);
         self.retire(cx)
     }
 
@@ -118,7 +119,7 @@ impl Requester {
         }
         // The peer is alive, so the timeouts so far no longer count against it.
         self.retries = 0;
-        self.probing = config.window.is_some();
+        self.cautious = config.window.is_some();
         self.resume_at = Some(cx.now + wait);
         self.go_back();
         Ok(())

@@ -4,6 +4,7 @@
 //! work requests and their memory.
 
 mod acknowledge;
+mod probe;
 mod send_queue;
 mod transmit;
 
@@ -12,6 +13,7 @@ use std::time::Duration;
 
 use softib_wire::{Key, Psn};
 
+use self::probe::Probe;
 use self::send_queue::{SendQueue, Seq};
 pub(crate) use self::transmit::Pause;
 use super::context::{Broken, Common, Context};
@@ -51,13 +53,14 @@ pub(super) struct Requester {
     heard: Heard,
     /// It has gone back for a gap and made no progress since, so more signs of it are old news.
     recovering: bool,
+    probe: Probe,
 
     /// The cost of the packets between `unacked` and `next`.
     in_flight: u64,
     /// The cost of what it has sent in this turn.
     turn_cost: u64,
     /// It sends only a few packets until one is acknowledged.
-    probing: bool,
+    cautious: bool,
     /// See [`LAPSE`].
     lapsed: bool,
     feedback: Feedback,
@@ -106,10 +109,18 @@ impl Requester {
         self.queue.get(0).is_some_and(|request| request.started)
     }
 
+    /// Whether packets are on their way that the peer has yet to answer.
+    pub(super) fn awaits_answer(&self) -> bool {
+        self.unacked < self.next
+    }
+
     pub(super) fn deadline(&self, qp: &Common) -> Option<Instant> {
         let lapse = (!self.lapsed).then_some(LAPSE);
         let wait = qp.ack_timeout.into_iter().chain(lapse).min();
-        self.resume_at.or_else(|| Some(self.waiting_since? + wait?))
+        self.resume_at.or_else(|| {
+            let (since, wait) = (self.waiting_since?, wait?);
+            Some(self.probe_deadline(qp).map_or(since + wait, |at| at.min(since + wait)))
+        })
     }
 
     pub(super) fn handle_timeout(&mut self, cx: &mut Context<'_>) -> Result<(), Broken> {
@@ -117,10 +128,13 @@ impl Requester {
         let Some(since) = self.waiting_since else { return Ok(()) };
         let timed_out = cx.qp.ack_timeout.is_some_and(|timeout| since + timeout <= cx.now);
         if !timed_out && cx.now < since + LAPSE {
+            if self.probe_deadline(cx.qp).is_some_and(|at| at <= cx.now) {
+                self.send_probe(cx);
+            }
             return Ok(());
         }
         self.feedback.unanswered_since = Some(since);
-        self.probing = cx.shared.config.window.is_some();
+        self.cautious = cx.shared.config.window.is_some();
         self.lapsed = true;
         if timed_out {
             cx.count(|counters| counters.timeouts += 1);
@@ -143,14 +157,35 @@ impl Requester {
         }
         self.retries += 1;
         self.feedback.lost = true;
+        if cx.shared.config.probe {
+            self.probe.note_loss(cx.now);
+        }
         self.go_back();
         Ok(())
+    }
+
+    /// A probe stands in for the retry after a timeout, so there is none unless that would come.
+    fn probe_deadline(&self, qp: &Common) -> Option<Instant> {
+        let at = self.probe.deadline(self.waiting_since?)?;
+        let would_retry =
+            qp.ack_timeout.is_some() && self.retries < qp.attributes.retry_count.get();
+        (would_retry && !self.lapsed && self.rnr_wait.is_none()).then_some(at)
+    }
+
+    fn send_probe(&mut self, cx: &mut Context<'_>) {
+        cx.count(|counters| counters.probes += 1);
+        let waiting_since = self.waiting_since;
+        self.go_back();
+        // A NAK that it draws must not count as a retry either.
+        (self.waiting_since, self.cautious, self.recovering) = (waiting_since, true, true);
+        self.probe.note_probe(cx.now);
     }
 
     /// Go-back-N: everything that is not acknowledged will be sent again.
     fn go_back(&mut self) {
         (self.next, self.cursor) = (self.unacked, 0);
         self.awaited.clear();
+        self.probe.note_retransmission();
         self.in_flight = 0;
         self.waiting_since = None;
         (self.lapsed, self.recovering) = (false, false);

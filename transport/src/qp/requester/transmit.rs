@@ -13,7 +13,7 @@ use crate::{AccessError, Failure, QpState, Remote, SendFlags, SendOp, Sink};
 /// A turn ends after this much, which is 64 KiB in full packets, and asks for an ACK.
 const TURN_COST: u64 = 16 * buffer_cost(4096);
 /// How many packets go to a peer that may not be taking any.
-const PROBE_PACKETS: u32 = 4;
+const CAUTIOUS_PACKETS: u32 = 4;
 /// How long to wait when the link does not admit an unreliable packet.
 const LINK_PAUSE: Duration = Duration::from_micros(100);
 
@@ -41,7 +41,7 @@ impl Requester {
             || !request.started && qp.state != QpState::Rts
             || starts_fenced && !self.awaited.is_empty()
             || request.op.needs_response() && self.awaited.len() >= depth
-            || self.probing && in_flight >= PROBE_PACKETS
+            || self.cautious && in_flight >= CAUTIOUS_PACKETS
             // Any more, and the responder could not tell a duplicate from a new packet.
             || request.op.needs_response() && in_flight + request.packets > Psn::WINDOW
                 && in_flight > 0
@@ -56,7 +56,7 @@ impl Requester {
         sink: &mut dyn Sink,
         mut allowance: Allowance,
     ) -> Result<Pause, Broken> {
-        self.probing |= allowance.probe_only;
+        self.cautious |= allowance.cautious;
         while self.is_ready(cx.qp) {
             if !sink.has_room() {
                 return Ok(Pause::SinkFull);
@@ -114,13 +114,15 @@ impl Requester {
         let mut header = header(cx.qp, request, self.next, offset, len);
         // Responders acknowledge only when asked, so the last packet before any wait must ask.
         header.ack_request =
-            cx.qp.is_reliable() && (awaits || ends_request || ends_turn || self.probing);
+            cx.qp.is_reliable() && (awaits || ends_request || ends_turn || self.cautious);
         let len = if header.operation.carries_payload() { len } else { 0 };
         cx.emit(sink, &route, &header, len, |cx, payload| fill(cx, request, offset, payload))
             .map_err(Failure::Access)?;
 
         if self.next < self.frontier {
             cx.count(|counters| counters.retransmitted_packets += 1);
+        } else if header.ack_request {
+            self.probe.note_request(cx.now, end);
         }
         self.next = end;
         self.frontier = self.frontier.max(end);

@@ -56,6 +56,10 @@ impl Answers {
         self.ack = true;
     }
 
+    pub(super) fn owes_ack(&self) -> bool {
+        self.ack
+    }
+
     /// A NAK also acknowledges everything before its PSN.
     pub(super) fn nak(&mut self, psn: Psn, syndrome: Syndrome) {
         (self.nak, self.ack) = (Some((psn, syndrome)), false);

@@ -3,20 +3,23 @@
 //! A request is checked in this order: PSN, opcode sequence, permission, resources, length, key.
 
 mod answers;
+mod conversation;
 mod execute;
 mod receives;
 
 use softib_wire::{Aeth, Envelope, Key, Msn, NakCode, Operation, Packet, Psn, Syndrome};
 
 use self::answers::Answers;
+use self::conversation::Conversation;
 use self::receives::Receives;
 use super::context::{Broken, Context};
 use crate::{Discard, Error, Incident, QpEvent, QpSpec, QpState, QpType, RecvRequest, Remote};
-use crate::{Sink, Violation};
+use crate::{Instant, Sink, Violation};
 
 pub(super) struct Responder {
     receives: Receives,
     answers: Answers,
+    conversation: Conversation,
     expected: Psn,
     /// The newest packet of a SEND or a WRITE, which is what an ACK names. An ACK with the PSN of
     /// a READ or an atomic would make rxe complete that request without its result.
@@ -55,6 +58,7 @@ impl Responder {
         Self {
             receives: Receives::new(spec),
             answers: Answers::default(),
+            conversation: Conversation::default(),
             expected: Psn::default(),
             newest_data: Psn::default(),
             msn: Msn::default(),
@@ -74,7 +78,22 @@ impl Responder {
 
     pub(super) fn last_ack(&self) -> Option<(Operation, Psn)> {
         let ack = Operation::Acknowledge(Aeth::ack(self.msn));
-        self.heard_from_peer.then_some((ack, self.expected.minus(1)))
+        self.heard_from_peer.then_some((ack, self.newest_data))
+    }
+
+    pub(super) fn owes_ack(&self) -> bool {
+        self.answers.owes_ack() || self.deadline().is_some()
+    }
+
+    pub(super) fn deadline(&self) -> Option<Instant> {
+        self.conversation.deadline()
+    }
+
+    /// The queue pair has sent a request, or the [deadline](Self::deadline) has come.
+    pub(super) fn stop_waiting_for_reply(&mut self, now: Instant) {
+        if self.conversation.end(now) {
+            self.answers.acknowledge();
+        }
     }
 
     pub(super) fn post(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
@@ -187,6 +206,9 @@ impl Responder {
     /// Completes every receive as flushed, in order. Answers that are owed still go out.
     pub(super) fn flush(&mut self, cx: &mut Context<'_>) {
         self.receives.flush(cx);
+        if self.conversation.release() {
+            self.answers.acknowledge();
+        }
     }
 
     pub(super) fn is_ready(&self) -> bool {

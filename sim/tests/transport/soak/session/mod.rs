@@ -167,7 +167,8 @@ impl Session {
     fn begin_posting(&mut self, stage: &mut Stage, side: usize) {
         let me = &mut self.sides[side];
         if self.qp_type == QpType::Rc {
-            me.witness = Some(Witness::new(me.end.info(&stage.net).attributes));
+            let may_probe = stage.net[me.end.host].config().probe;
+            me.witness = Some(Witness::new(me.end.info(&stage.net).attributes, may_probe));
         }
         self.plan(stage, Duration::from_micros(2), side, Act::Post);
     }
