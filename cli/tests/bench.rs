@@ -50,6 +50,17 @@ fn every_shape_of_run_is_verified() {
 }
 
 #[test]
+fn it_keeps_within_each_profile_and_passes_the_strict_checks() {
+    for (profile, _) in softib::Profile::BUILT_IN {
+        let args = format!("--strict --profile {profile} --size 64 --qps 2 --duration 0.02");
+        let output = command(&args).output().unwrap();
+        assert_eq!(String::from_utf8_lossy(&output.stderr), "", "{profile}");
+        let operations = if *profile == "minimal" { 3 } else { 4 };
+        assert_eq!(stdout(output).matches("verified").count(), operations, "{profile}");
+    }
+}
+
+#[test]
 fn the_two_ends_can_be_started_apart() {
     let [_, x, y, z] = std::process::id().to_be_bytes();
     let addr = format!("127.{}.{y}.{z}", 64 + x);
@@ -70,6 +81,7 @@ fn a_wrong_option_is_named() {
         ("--mtu 1500", "256, 512, 1024, 2048 or 4096"),
         ("--qps 0", "--qps is from 1"),
         ("--qps 100 --size 1GiB", "at most 4 GiB"),
+        ("atomic --profile minimal", "the profile has no atomics"),
         ("--duration nan", "a number of seconds"),
         ("--addr 127.0.0.9", "--listen IP and --connect IP"),
     ] {

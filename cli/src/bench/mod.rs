@@ -13,7 +13,7 @@ use std::time::Duration;
 
 use anyhow::{Result, ensure};
 use clap::ValueEnum;
-use softib::{Config, Device, Mtu};
+use softib::{Config, Device, Limits, Mtu};
 
 use self::control::Control;
 use self::plan::{Operation, Plan};
@@ -87,7 +87,7 @@ pub fn main(mut args: Args) -> Result<ExitCode> {
         return Ok(ExitCode::SUCCESS);
     }
 
-    let plans = args.plans()?;
+    let plans = args.plans(&config.profile.limits)?;
     let mut control = args.reach_server(&mut config)?;
     let device = Device::with_config(config)?;
     let mut reports = Vec::new();
@@ -109,13 +109,15 @@ pub fn main(mut args: Args) -> Result<ExitCode> {
 }
 
 impl Args {
-    fn plans(&self) -> Result<Vec<Plan>> {
-        let operations =
+    fn plans(&self, limits: &Limits) -> Result<Vec<Plan>> {
+        let mut operations =
             self.operation.map_or(Operation::value_variants().to_vec(), |only| vec![only]);
+        operations.retain(|&operation| operation != Operation::Atomic || limits.atomics);
+        ensure!(!operations.is_empty(), "the profile has no atomics");
         let size = self.size.unwrap_or(if self.latency { 8 } else { 64 << 10 });
         let plan = |operation| {
             let size = if operation == Operation::Atomic { 8 } else { size };
-            let plan = Plan { operation, size, qps: self.qps, latency: self.latency };
+            let plan = Plan::new(operation, size, self.qps, self.latency, limits);
             plan.check().map(|()| plan)
         };
         operations.into_iter().map(plan).collect()

@@ -6,7 +6,7 @@ use anyhow::{Result, ensure};
 use serde::{Deserialize, Serialize};
 use softib::verbs::{Buffer, Capacity, CompletionQueue, MemoryRegion, ProtectionDomain};
 use softib::verbs::{QpType, QueuePair};
-use softib::{Access, Mtu};
+use softib::{Access, Limits, Mtu};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, clap::ValueEnum, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
@@ -24,12 +24,20 @@ pub struct Plan {
     pub size: u32,
     pub qps: u32,
     pub latency: bool,
+    /// The most requests under way on a queue pair that the device has room for.
+    pub max_depth: u32,
 }
 
 impl Plan {
     pub const MAX_SIZE: u32 = 1 << 31;
     const MAX_QPS: u32 = 10_000;
     const MAX_MEMORY: u64 = 4 << 30;
+
+    pub fn new(operation: Operation, size: u32, qps: u32, latency: bool, limits: &Limits) -> Self {
+        // Each request under way takes up to four receives, and so five completions.
+        let max_depth = (limits.max_qp_wr / 4).min(limits.max_cqe / 5 / qps.max(1));
+        Self { operation, size, qps, latency, max_depth }
+    }
 
     pub fn check(&self) -> Result<()> {
         ensure!((1..=Self::MAX_QPS).contains(&self.qps), "--qps is from 1 to {}", Self::MAX_QPS);
@@ -42,7 +50,8 @@ impl Plan {
     /// How many requests each queue pair has under way: enough to keep the window full.
     pub fn depth(&self) -> u32 {
         let by_bytes = (3 << 19) / self.size.max(1);
-        if self.latency { 1 } else { (by_bytes.min(128) / self.qps).max(self.double_buffering()) }
+        let wanted = (by_bytes.min(128) / self.qps).max(self.double_buffering());
+        if self.latency { 1 } else { wanted.min(self.max_depth).max(1) }
     }
 
     /// How many places each queue pair has for messages to land in, one after another.
@@ -157,8 +166,7 @@ mod tests {
     #[test]
     fn a_stale_or_damaged_message_fails_its_check() {
         let pd = softib::Device::with_config(Default::default()).unwrap().alloc_pd().unwrap();
-        let pattern =
-            Pattern::new(&Plan { operation: Operation::Send, size: 5000, qps: 1, latency: false });
+        let pattern = Pattern::new(&Plan::new(Operation::Send, 5000, 1, false, &Limits::default()));
         let region = pattern.register(&pd).unwrap();
         let at = pattern.message(1).start;
         assert!(pattern.check(1, &region, at).unwrap());

@@ -54,10 +54,11 @@ fn counts(message: Option<Message>) -> Result<Vec<u64>> {
 struct Target {
     plan: Plan,
     pattern: Pattern,
-    region: MemoryRegion,
     cq: CompletionQueue,
     /// A receive's id is the index of its queue pair.
     qps: Vec<QueuePair>,
+    /// Last, so that it outlives the receives that are still posted.
+    region: MemoryRegion,
 }
 
 impl Target {
