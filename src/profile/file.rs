@@ -74,7 +74,9 @@ impl FromStr for Profile {
         let text = text.strip_prefix('\u{feff}').unwrap_or(text);
         let at = |offset, problem| invalid(text.as_bytes(), offset, problem);
         let table = DeTable::parse(text).map_err(|error| {
-            at(error.span().map_or(0, |span| span.start), format!("not TOML: {}", error.message()))
+            let offset = error.span().map_or(0, |span| span.start);
+            let problem = look_alike(text, offset).unwrap_or_else(|| error.message().into());
+            at(offset, format!("not TOML: {problem}"))
         })?;
 
         // The format comes first, as it decides what the rest means.
@@ -137,14 +139,18 @@ keys! {
 }
 
 fn format(value: &DeValue<'_>) -> Result<(), String> {
-    let expected = |_| format!("{FORMAT}; a later format needs a later softib");
+    let expected = |_| match value {
+        DeValue::Integer(_) => format!("{FORMAT}; a later format needs a later softib"),
+        _ => format!("the whole number {FORMAT}{}", unquoted(value)),
+    };
     number(value, FORMAT..=FORMAT).map(drop).map_err(expected)
 }
 
 fn number(value: &DeValue<'_>, range: RangeInclusive<u32>) -> Result<u32, String> {
     let number =
         value.as_integer().and_then(|it| u32::from_str_radix(it.as_str(), it.radix()).ok());
-    let expected = || format!("a whole number from {} to {}", range.start(), range.end());
+    let expected =
+        || format!("a whole number from {} to {}{}", range.start(), range.end(), unquoted(value));
     number.filter(|number| range.contains(number)).ok_or_else(expected)
 }
 
@@ -155,7 +161,11 @@ fn switch(value: &DeValue<'_>) -> Result<bool, String> {
 fn mtu(value: &DeValue<'_>) -> Result<Mtu, String> {
     let bytes = number(value, 0..=u32::MAX);
     let mtu = (1..=5).filter_map(Mtu::from_code).find(|mtu| Ok(mtu.bytes()) == bytes);
-    mtu.ok_or_else(|| "256, 512, 1024, 2048 or 4096".into())
+    mtu.ok_or_else(|| format!("256, 512, 1024, 2048 or 4096{}", unquoted(value)))
+}
+
+fn unquoted(value: &DeValue<'_>) -> &'static str {
+    if value.is_str() { ", without quotes" } else { "" }
 }
 
 fn link_layer(value: &DeValue<'_>) -> Result<LinkLayer, String> {
@@ -171,6 +181,15 @@ fn firmware(value: &DeValue<'_>) -> Result<String, String> {
         |text: &&str| text.len() < 64 && text.bytes().all(|byte| matches!(byte, b' '..=b'~'));
     let expected = || "up to 63 printable ASCII characters, in quotes".into();
     value.as_str().filter(fits).map(Into::into).ok_or_else(expected)
+}
+
+/// Text that was pasted from a web page has spaces and quotes that only look like TOML's.
+fn look_alike(text: &str, offset: usize) -> Option<String> {
+    let start = text.get(..offset)?.rfind('\n').map_or(0, |newline| newline + 1);
+    let code = text[start..].split(['\n', '#']).next()?;
+    let (index, stranger) = code.chars().enumerate().find(|(_, c)| !c.is_ascii())?;
+    let (column, number) = (index + 1, u32::from(stranger));
+    Some(format!("column {column} holds U+{number:04X}; type it again in plain ASCII"))
 }
 
 fn unknown_key(name: &str) -> String {
@@ -261,6 +280,9 @@ mod tests {
                 "format = 1\nmax_sge = 0",
                 "line 2: `max_sge` is 0, and should be a whole number from 1",
             ),
+            ("format = '1'", "line 1: `format` is '1', and should be the whole number 1, without"),
+            ("format = 1\nmax_qp =\u{a0}1", "line 2: not TOML: column 9 holds U+00A0"),
+            ("format = 1\nfw_ver = “1”", "line 2: not TOML: column 10 holds U+201C"),
             ("format = 1\nmax_qp = -1", "line 2: `max_qp` is -1"),
             ("format = 1\nmax_qp = 99999999999999999999", "line 2: "),
             ("format = 1\nmax_mtu = 1500", "line 2: `max_mtu` is 1500, and should be 256, 512"),
