@@ -56,7 +56,7 @@ impl Resources {
         })
     }
 
-    fn compare(&mut self, qpn: Qpn, request: &Finished) {
+    pub(crate) fn compare(&mut self, qpn: Qpn, request: &Finished) {
         let Finished { id, kind, pd, ref sges, digest: Some(posted), .. } = *request else {
             return;
         };

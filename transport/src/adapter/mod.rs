@@ -199,6 +199,9 @@ impl Adapter {
         }
         if self.config().strict && !matches!(header.operation, Operation::Acknowledge(_)) {
             self.shared.confirm_all();
+            if let Some(qp) = self.qps.get_mut(&header.dest_qp) {
+                qp.confirm_sent(&mut self.shared);
+            }
         }
         match header.dest_qp {
             _ if envelope.dst().is_multicast() => self.deliver_to_group(now, envelope, packet),

@@ -215,6 +215,13 @@ impl Qp {
         }
     }
 
+    /// Its peer is sending what may be the reply to a request whose ACK is lost or late.
+    pub(crate) fn confirm_sent(&mut self, shared: &mut Resources) {
+        for request in self.requester.take_digests(self.common.spec.pd) {
+            shared.compare(self.common.number, &request);
+        }
+    }
+
     /// A request in one of its own queues that names `key`.
     pub(crate) fn user_of(&self, key: Key) -> Option<(u64, WorkKind)> {
         self.requester.user_of(key).or_else(|| Some((self.responder.user_of(key)?, WorkKind::Recv)))

@@ -17,6 +17,8 @@ use self::probe::Probe;
 use self::send_queue::{SendQueue, Seq};
 pub(crate) use self::transmit::Pause;
 use super::context::{Broken, Common, Context};
+use crate::PdId;
+use crate::audit::Finished;
 use crate::window::Feedback;
 use crate::{
     Config, Error, Failure, Heard, Incident, Instant, QpSpec, SendRequest, Status, WorkKind,
@@ -88,6 +90,11 @@ impl Requester {
 
     pub(super) fn free_slots(&mut self, slots: u32) -> u64 {
         self.queue.free_slots(slots)
+    }
+
+    /// The requests that have been sent in full, and whose buffers are not to be checked again.
+    pub(super) fn take_digests(&mut self, pd: PdId) -> impl Iterator<Item = Finished> {
+        self.queue.take_digests(self.frontier, pd)
     }
 
     pub(super) fn user_of(&self, key: Key) -> Option<(u64, WorkKind)> {

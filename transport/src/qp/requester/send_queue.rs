@@ -197,6 +197,15 @@ impl SendQueue {
         self.freed
     }
 
+    pub(super) fn take_digests(&mut self, sent: Seq, pd: PdId) -> impl Iterator<Item = Finished> {
+        let places = (self.ended..).zip(&mut self.requests);
+        let sent = places.take_while(move |(_, request)| request.end() <= sent);
+        sent.filter_map(move |(place, request)| {
+            let digest = Some(request.digest.take()?);
+            Some(Finished { digest, ..request.finished(place, pd) })
+        })
+    }
+
     pub(super) fn user_of(&self, key: Key) -> Option<(u64, WorkKind)> {
         let user = self.requests.iter().find(|request| audit::names(request.sges(), key))?;
         Some((user.id, user.op.kind()))
