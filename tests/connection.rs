@@ -126,3 +126,24 @@ fn without_its_runtime_a_connection_fails_instead_of_hanging() {
     assert!(matches!(runtime().block_on(a.send("late")), Err(Error::Closed)));
     assert!(matches!(runtime().block_on(b.recv()), Err(Error::Closed)));
 }
+
+/// A violation would also make this process exit with a failure.
+#[tokio::test]
+async fn connections_pass_the_strict_checks_however_they_end() {
+    let mut config = Config::default();
+    (config.strict, config.timeout_scale) = (true, 100);
+    let devices = [(); 2].map(|()| Device::with_config(config.clone()).unwrap());
+    let [a, b] =
+        devices.each_ref().map(|device| Connection::new(&device.alloc_pd().unwrap()).unwrap());
+    a.connect(b.endpoint()).unwrap();
+    b.connect(a.endpoint()).unwrap();
+    a.send("awaited").await.unwrap();
+    abandon(a.send("abandoned"));
+    assert_eq!(b.recv().await.unwrap().data, "awaited");
+    assert_eq!(b.recv().await.unwrap().data, "abandoned");
+    abandon(b.send("cut short"));
+    drop((b, a));
+    for device in devices {
+        assert_eq!(device.explanations().unwrap(), [""; 0]);
+    }
+}

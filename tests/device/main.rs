@@ -5,3 +5,4 @@ mod buffers;
 mod objects;
 mod progress;
 mod rig;
+mod settings;

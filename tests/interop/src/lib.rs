@@ -29,3 +29,11 @@ pub fn wait_for<T>(what: &str, limit: Duration, mut probe: impl FnMut() -> Optio
         std::thread::sleep(Duration::from_millis(10));
     }
 }
+
+/// softib's messages in a program's output, without their prefixes.
+pub fn messages(output: &str) -> Vec<String> {
+    // A NUL keeps each message on one line for now. One may begin amid a line of the program's.
+    let output = output.replace("\nsoftib:   ", "\0");
+    let ours = output.lines().filter_map(|line| line.split_once("softib: "));
+    ours.map(|(_, message)| message.replace('\0', "\n")).collect()
+}

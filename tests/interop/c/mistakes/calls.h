@@ -120,3 +120,35 @@ SCENARIO(full_queue_then_polled)
 		expect(a.sends, IBV_WC_SUCCESS);
 	send_and_expect(request(IBV_WR_RDMA_WRITE, 1), IBV_WC_SUCCESS);
 }
+
+/* The device must refuse the first object beyond the limit that it reports, and none before. */
+#define EXHAUST(room, create, destroy)                                  \
+	do {                                                            \
+		void *made[1024];                                       \
+		int count = 0;                                          \
+		while (count < 1024 && (made[count] = (create)))        \
+			count++;                                        \
+		MUST(count == (room));                                  \
+		while (count)                                           \
+			MUST(!destroy(made[--count]));                  \
+	} while (0)
+
+SCENARIO(beyond_every_limit)
+{
+	be_modest();
+	start(IBV_QPT_RC);
+	MUST(!create_with((struct ibv_qp_cap){ 1, 1, limits.max_sge + 1, 1, 0 }));
+	MUST(!create_with((struct ibv_qp_cap){ 1, limits.max_qp_wr + 1, 1, 1, 0 }));
+	MUST(!create_with((struct ibv_qp_cap){ 1, 1, 1, 1, 1 }));
+	MUST(!ibv_create_cq(context, limits.max_cqe + 1, NULL, NULL, 0));
+	MUST(!ibv_reg_mr(pd, a.memory, SIZE, IBV_ACCESS_ON_DEMAND));
+
+	struct ibv_srq_init_attr srq_init = { .attr = { limits.max_srq_wr, 1, 0 } };
+	struct ibv_qp_cap largest = { limits.max_qp_wr, limits.max_qp_wr, 1, 1, 0 };
+	EXHAUST(limits.max_pd - 2, ibv_alloc_pd(context), ibv_dealloc_pd);
+	EXHAUST(limits.max_mr - 2, ibv_reg_mr(pd, a.memory, SIZE, 0), ibv_dereg_mr);
+	EXHAUST(limits.max_mw, ibv_alloc_mw(pd, IBV_MW_TYPE_2), ibv_dealloc_mw);
+	EXHAUST(limits.max_cq - 4, ibv_create_cq(context, limits.max_cqe, NULL, NULL, 0), ibv_destroy_cq);
+	EXHAUST(limits.max_qp - 2, create_with(largest), ibv_destroy_qp);
+	EXHAUST(limits.max_srq, ibv_create_srq(pd, &srq_init), ibv_destroy_srq);
+}

@@ -32,6 +32,20 @@ SCENARIO(buffer_reused_in_time)
 	}
 }
 
+/* Run with the first ACK lost. The reply proves that the request has arrived. */
+SCENARIO(buffer_reused_after_the_reply)
+{
+	start(IBV_QPT_RC);
+	receive(100);
+	receive_with(&a, 0, a.mr->lkey);
+	post(request(IBV_WR_SEND, 100));
+	expect(b.receives, IBV_WC_SUCCESS);
+	post_on(&b, request(IBV_WR_SEND, 0));
+	expect(a.receives, IBV_WC_SUCCESS);
+	a.memory[0]++;
+	expect(a.sends, IBV_WC_SUCCESS);
+}
+
 SCENARIO(deregistered_under_a_receive)
 {
 	start(IBV_QPT_RC);

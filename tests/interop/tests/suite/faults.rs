@@ -4,7 +4,7 @@ use std::path::Path;
 use std::process::Command;
 
 use softib_interop::Host::Loopback;
-use softib_interop::{Process, free_port, scratch, staged, unprivileged};
+use softib_interop::{Process, free_port, messages, scratch, staged, unprivileged};
 
 const BAD_LINK: &str = "drop=2%,duplicate=2%,reorder=2%";
 
@@ -165,5 +165,7 @@ impl Program {
         for complaint in ["invalid data", "data mismatch"] {
             assert!(!outputs.concat().contains(complaint), "{complaint}");
         }
+        // A bad link is no mistake of the program's.
+        assert_eq!(messages(&outputs.concat()), [""; 0]);
     }
 }

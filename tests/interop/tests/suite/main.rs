@@ -11,6 +11,7 @@ mod example;
 mod faults;
 mod lab;
 mod mistakes;
+mod profiles;
 mod programs;
 mod rc;
 mod rdma_core;

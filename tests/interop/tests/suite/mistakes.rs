@@ -2,7 +2,7 @@
 
 use std::process::Command;
 
-use softib_interop::{Process, staged, unprivileged};
+use softib_interop::{Process, messages, staged, unprivileged};
 
 /// Makes a test for each scenario, which is run with the options in its parentheses.
 macro_rules! scenarios {
@@ -99,6 +99,14 @@ scenarios! { explains:
         ["QP $b *: a packet of 1024 bytes does not fit * MTU of 4096\n*differ in path_mtu*"];
     every_mtu_mismatch("--quiet") => [];
 
+    beyond_every_limit("--profile minimal") => [
+        "ibv_alloc_pd: no room for another protection domain: the limit is 16\n*",
+        "ibv_reg_mr: no room for another memory region: the limit is 256\n*",
+        "ibv_alloc_mw: *",
+        "ibv_create_cq: no room for another completion queue: the limit is 64\n*",
+        "ibv_create_qp: no room for another queue pair: the limit is 32\n*",
+        "ibv_create_srq: no room for another shared receive queue: the limit is 4\n*",
+    ];
     nothing_signaled => ["ibv_post_send: the send queue's 8 entries are taken and none is signaled*"];
 }
 
@@ -121,6 +129,7 @@ mod correct {
         peer_late_to_rtr("--strict --timeout-scale 4") => [];
         short_rnr_wait("--strict --timeout-scale 30") => [];
         buffer_reused_in_time("--strict") => [];
+        buffer_reused_after_the_reply("--strict --fault drop,op=ack,dir=out,nth=1") => [];
     }
 }
 
@@ -236,13 +245,6 @@ fn assert_says(output: &str, patterns: &[&str]) {
         assert!(found, "no message is like\n{pattern}\nin\n{output}");
     }
     assert_eq!(messages.len(), patterns.len(), "{output}");
-}
-
-fn messages(output: &str) -> Vec<String> {
-    // A NUL keeps each message on one line for now.
-    let output = output.replace("\nsoftib:   ", "\0");
-    let ours = output.lines().filter_map(|line| line.strip_prefix("softib: "));
-    ours.map(|message| message.replace('\0', "\n")).collect()
 }
 
 fn fill_in(pattern: &str, output: &str) -> String {

@@ -1,11 +1,13 @@
 //! Debian's RDMA programs, unchanged: softib to softib, and against rxe as client and as server.
+//!
+//! softib must have nothing to say about them. Between two softib devices they run with `--strict`.
 
 use std::net::Ipv4Addr;
 use std::process::Command;
 
 use softib_interop::Family::{V4, V6};
 use softib_interop::Host::{self, Loopback, Rxe, Softib};
-use softib_interop::{Process, free_port};
+use softib_interop::{Process, free_port, messages};
 
 /// Makes a module for each program, with a test for each pair of hosts.
 macro_rules! table {
@@ -60,7 +62,7 @@ table! {
     read_lat_cm: perftest_cm("ib_read_lat");
     atomic_bw_cm: perftest_cm("ib_atomic_bw");
     atomic_lat_cm: perftest_cm("ib_atomic_lat");
-    qperf: qperf();
+    qperf: qperf("-cm1");
 }
 
 table! {
@@ -98,24 +100,33 @@ fn ibv_devinfo() {
 
 /// A server and its client. In their command lines, `PORT` is the port, `GID` and `HERE` are
 /// the host's own GID index and address, and `SERVER` and `SERVER4` are the server's addresses.
-struct Program {
+pub struct Program {
     server: String,
     client: String,
     port: u16,
     ready: Ready,
     /// What the client prints when it has done its work.
     proof: &'static [&'static str],
+    /// What `--strict` may say, because the program does it.
+    vices: &'static [&'static str],
+    profile: &'static str,
 }
 
+const LEAKS: &str = "warning: not destroyed before";
+
 /// What shows that the client may start.
-enum Ready {
+pub enum Ready {
     TcpListener,
     CmListener,
     Member(Ipv4Addr),
 }
 
 fn pingpong(program: &str) -> Program {
-    let server = format!("{program} -c -n 300 -g GID -p PORT");
+    pingpong_by_lid(&format!("{program} -g GID"))
+}
+
+pub fn pingpong_by_lid(program: &str) -> Program {
+    let server = format!("{program} -c -n 300 -p PORT");
     let client = format!("{server} SERVER4");
     Program::new(server, client, Ready::TcpListener, &["300 iters in"])
 }
@@ -156,28 +167,27 @@ fn rdma_client() -> Program {
     )
 }
 
-fn perftest(program: &str) -> Program {
+pub fn perftest(program: &str) -> Program {
     perftest_with(program, "-x 1", Ready::TcpListener)
 }
 
-fn perftest_cm(program: &str) -> Program {
+pub fn perftest_cm(program: &str) -> Program {
     perftest_with(program, "-R", Ready::CmListener)
 }
 
-fn perftest_with(program: &str, option: &str, ready: Ready) -> Program {
+pub fn perftest_with(program: &str, option: &str, ready: Ready) -> Program {
     // -F: a virtual CPU's frequency is not what it claims.
     let server = format!("{program} {option} -F -n 213 -p PORT");
     let client = format!("{server} SERVER");
-    Program::new(server, client, ready, &["#iterations", " 213 "])
+    Program { vices: &[LEAKS], ..Program::new(server, client, ready, &["#iterations", " 213 "]) }
 }
 
-fn qperf() -> Program {
-    Program::new(
-        "qperf -lp PORT",
-        "qperf SERVER -lp PORT -t 1 -to 30 -cm1 rc_bw rc_lat quit",
-        Ready::TcpListener,
-        &["bw  =", "latency  ="],
-    )
+pub fn qperf(option: &str) -> Program {
+    let client = format!("qperf SERVER -lp PORT -t 1 -to 30 {option} rc_bw rc_lat quit");
+    let proof = &["bw  =", "latency  ="];
+    // With -cm1 its server never destroys a QP, and frees the memory under its receives.
+    let vices = &[LEAKS, "deregistered while a posted receive", "so the exit status is 70"];
+    Program { vices, ..Program::new("qperf -lp PORT", client, Ready::TcpListener, proof) }
 }
 
 fn fio(client: &str, server: &str) -> Program {
@@ -197,10 +207,16 @@ impl Program {
         ready: Ready,
         proof: &'static [&'static str],
     ) -> Self {
-        Self { server: server.into(), client: client.into(), port: free_port(), ready, proof }
+        let (server, client, port) = (server.into(), client.into(), free_port());
+        Self { server, client, port, ready, proof, vices: &[], profile: "default" }
     }
 
-    fn run(&self, server_host: Host, client_host: Host) {
+    /// Runs both ends on a device of this profile, and returns the client's output.
+    pub fn run_as(self, profile: &'static str) -> String {
+        Self { profile, ..self }.run(Loopback, Loopback)
+    }
+
+    fn run(&self, server_host: Host, client_host: Host) -> String {
         let port = self.port;
         let command = |line: &str, host: Host| -> Command {
             let line = line
@@ -212,6 +228,9 @@ impl Program {
             let mut words = line.split_whitespace();
             let mut command = host.command(words.next().unwrap());
             command.args(words);
+            if host == Loopback {
+                command.env("SOFTIB_STRICT", "1").env("SOFTIB_PROFILE", self.profile);
+            }
             command
         };
 
@@ -231,5 +250,10 @@ impl Program {
         for complaint in ["invalid data", "data mismatch"] {
             assert!(!outputs.concat().contains(complaint), "{complaint}");
         }
+        for message in outputs.iter().flat_map(|output| messages(output)) {
+            assert!(self.vices.iter().any(|vice| message.contains(vice)), "softib said: {message}");
+        }
+        let [client_output, _] = outputs;
+        client_output
     }
 }
