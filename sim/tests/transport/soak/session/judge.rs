@@ -1,26 +1,35 @@
 //! Whether what happens in a session has a reason.
 
+use std::time::Duration;
+
 use softib_sim::{Direction, Sighting};
 use softib_transport::*;
 use softib_wire::{Operation, Trailer};
 
-use super::{Ending, Session};
+use super::{Ending, Habit, Session};
 use crate::model::Path;
 use crate::soak::situation::Situation;
 use crate::soak::stage::Stage;
 
 impl Session {
-    pub fn see_packet(&mut self, side: usize, sighting: &Sighting) {
+    pub fn see_packet(&mut self, stage: &mut Stage, side: usize, sighting: &Sighting) {
         let (me, Sighting { time, header, .. }) = (&mut self.sides[side], sighting);
         let is_response = header.operation.is_response();
         if sighting.direction == Direction::Out {
             let may_send = match me.ending {
                 None => true,
                 Some(Ending::Error) => is_response,
-                Some(Ending::Reset) => false,
-                Some(Ending::Destroy) => matches!(header.operation, Operation::Acknowledge(_)),
+                Some(Ending::Reset | Ending::Destroy) => {
+                    matches!(header.operation, Operation::Acknowledge(_))
+                }
             };
             assert!(may_send, "sent after its end: {header}");
+            // No link is busy for that long, so the ACK has been waiting for this reply.
+            let is_held =
+                me.sent_at < me.received_at && *time - me.received_at > Duration::from_micros(20);
+            me.sent_at = *time;
+            let is_reply = me.habit == Habit::Replying && !is_response;
+            stage.seen.note_if(is_held && is_reply, Situation::HeldAck);
         }
         match (&mut me.witness, sighting.direction, is_response) {
             (Some(witness), Direction::Out, false) => witness.see_request(*time, header),
@@ -38,6 +47,7 @@ impl Session {
         };
         let Some(bytes) = bytes else { return assert_eq!(state, QpState::Error) };
         peer.flow.receive(done, &bytes);
+        me.received_at = done.time;
 
         let seen = &mut stage.seen;
         match (done.kind, done.trailer) {
@@ -53,6 +63,7 @@ impl Session {
         seen.note_if(me.group.is_some(), Situation::Multicast);
         seen.note_if(qp_type == QpType::Uc, Situation::UcMessage);
         seen.note_if(qp_type == QpType::Ud, Situation::Datagram);
+        self.plan_reply(stage, side);
     }
 
     pub fn see_send(&mut self, stage: &mut Stage, side: usize, done: &Completion) {

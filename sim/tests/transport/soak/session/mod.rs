@@ -37,8 +37,10 @@ struct Side {
     budget: u32,
     /// How many it posts at once, at most.
     burst: u32,
-    /// Nearly all of them are READs and atomics.
-    is_reader: bool,
+    habit: Habit,
+    /// When it last received a message, and when it last sent a packet.
+    received_at: Instant,
+    sent_at: Instant,
     /// The worst that has happened to them on their way.
     path: Path,
     witness: Option<Witness>,
@@ -51,6 +53,16 @@ struct Side {
     ending: Option<Ending>,
     /// The memory that the peer works on, as it was at that ending.
     last_memory: Option<Vec<u8>>,
+}
+
+/// What a program posts.
+#[derive(Clone, Copy, PartialEq)]
+enum Habit {
+    Anything,
+    /// Nearly only READs and atomics.
+    Reading,
+    /// One message for each that it receives.
+    Replying,
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -103,7 +115,8 @@ impl Session {
                 .iter()
                 .for_each(|it| end.modify(&mut stage.net, it));
         }
-        let sides = [0, 1].map(|side| Side::new(stage, ends[side], ends[1 - side]));
+        let converses = qp_type == QpType::Rc && stage.rng.percent(12) && stage.size != LARGE;
+        let sides = [0, 1].map(|side| Side::new(stage, ends[side], ends[1 - side], converses));
         let mut session = Self { id, qp_type, sides, handshake: None };
         for side in 0..2 {
             session.equip(stage, side);
@@ -122,7 +135,7 @@ impl Session {
     /// Gives a side what its service can use besides a queue pair.
     fn equip(&mut self, stage: &mut Stage, side: usize) {
         let (id, qp_type, (me, peer)) = (self.id, self.qp_type, self.split(side));
-        if qp_type == QpType::Rc && stage.rng.percent(35) {
+        if qp_type == QpType::Rc && me.habit != Habit::Replying && stage.rng.percent(35) {
             let window_type = stage.rng.pick([WindowType::One, WindowType::Two, WindowType::Two]);
             me.loan = Some(Loan::new(&mut stage.net, &peer.flow, window_type));
         }
@@ -170,7 +183,16 @@ impl Session {
             let may_probe = stage.net[me.end.host].config().probe;
             me.witness = Some(Witness::new(me.end.info(&stage.net).attributes, may_probe));
         }
-        self.plan(stage, Duration::from_micros(2), side, Act::Post);
+        if me.habit != Habit::Replying || side == 0 {
+            self.plan(stage, Duration::from_micros(2), side, Act::Post);
+        }
+    }
+
+    fn plan_reply(&self, stage: &mut Stage, side: usize) {
+        if self.sides[side].habit == Habit::Replying {
+            let most = if stage.rng.percent(4) { MOMENT } else { Duration::from_micros(45) };
+            self.plan(stage, most, side, Act::Post);
+        }
     }
 
     pub fn act(&mut self, stage: &mut Stage, side: usize, act: Act) {
@@ -202,7 +224,7 @@ impl Session {
     }
 
     fn post_burst(&mut self, stage: &mut Stage, side: usize) {
-        let Side { burst, budget, .. } = self.sides[side];
+        let Side { burst, budget, habit, .. } = self.sides[side];
         for _ in 0..stage.rng.u32(1..=burst).min(budget) {
             let work = self.choose_work(stage, side);
             stage.say(format_args!("  {work:?}"));
@@ -217,7 +239,7 @@ impl Session {
             self.sides[side].flow.post(&mut stage.net, work);
             self.sides[side].budget -= 1;
         }
-        if self.sides[side].budget > 0 {
+        if self.sides[side].budget > 0 && habit != Habit::Replying {
             self.plan(stage, MOMENT, side, Act::Post);
         }
     }
@@ -244,7 +266,11 @@ impl Session {
         }
         let size = if qp_type == QpType::Ud { stage.mtu.bytes() } else { stage.size };
         let mut work = Work::random(rng, qp_type, size);
-        while me.is_reader && !work.op.has_result() && rng.percent(95) {
+        while match me.habit {
+            Habit::Anything => false,
+            Habit::Reading => !work.op.has_result() && rng.percent(95),
+            Habit::Replying => !work.op.takes_receive(),
+        } {
             work = Work::random(rng, qp_type, size);
         }
         match (&mut peer.loan, &mut work.op) {
@@ -304,9 +330,15 @@ impl Session {
 }
 
 impl Side {
-    fn new(stage: &mut Stage, end: End, peer: End) -> Self {
+    fn new(stage: &mut Stage, end: End, peer: End, converses: bool) -> Self {
         let QpSpec { qp_type, srq, .. } = end.info(&stage.net).spec;
+        let habit = match qp_type {
+            _ if converses => Habit::Replying,
+            QpType::Rc if stage.rng.percent(20) => Habit::Reading,
+            _ => Habit::Anything,
+        };
         let (budget, burst) = match stage.rng.percent(8) {
+            _ if converses => (40, 1),
             // Under heavy loss, the cost of going back grows with the square of the flight.
             _ if stage.size == LARGE => (stage.rng.pick([0, 4, 8]), 4),
             true => (64, 40),
@@ -317,7 +349,9 @@ impl Side {
             flow: Flow::new(&mut stage.net, end, peer, stage.size, stage.rng.u64(..)),
             budget,
             burst,
-            is_reader: qp_type == QpType::Rc && stage.rng.percent(20),
+            habit,
+            received_at: Instant::ZERO,
+            sent_at: Instant::ZERO,
             path: stage.link.path(stage.net.now()),
             witness: None,
             receives: srq.is_none().then(|| Receives::own(end, stage.size + GRH_LEN)),
