@@ -272,9 +272,13 @@ impl Script {
         assert_eq!(self.events(), expected);
     }
 
+    pub fn incidents(&mut self) -> Vec<Incident> {
+        std::iter::from_fn(|| Some(self.adapter.poll_report()?.incident)).collect()
+    }
+
     #[track_caller]
     pub fn last_incident(&mut self) -> Incident {
-        std::iter::from_fn(|| self.adapter.poll_report()).last().expect("a report").incident
+        self.incidents().pop().expect("a report")
     }
 
     pub fn info(&self) -> QpInfo {

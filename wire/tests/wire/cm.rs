@@ -53,6 +53,12 @@ fn a_connection_reads_as_wireshark_reads_it() {
 }
 
 #[test]
+fn messages_have_wiresharks_names() {
+    let names: Vec<_> = messages("cm-rping").iter().map(Message::name).collect();
+    assert_eq!(names, ["REQ", "REP", "RTU", "DREQ", "DREP"]);
+}
+
+#[test]
 fn refusals_and_lookups_read_as_linux_meant_them() {
     let Message::Rej(rej) = messages("cm-reject-no-listener")[1] else { panic!("no REJ") };
     assert_eq!((rej.subject, rej.reason), (Subject::REQ, RejectReason::INVALID_SERVICE_ID));

@@ -49,6 +49,33 @@ fn a_cut_frame_names_the_part_that_is_cut() {
 }
 
 #[test]
+fn a_vlan_tag_keeps_its_fields_apart() {
+    for (priority, drop_eligible, id, bytes) in
+        [(7, false, 0, [0xe0, 0]), (0, true, 0, [0x10, 0]), (0, false, 0xfff, [0x0f, 0xff])]
+    {
+        assert_eq!(frame(v4(), Some(Vlan { priority, drop_eligible, id }))[14..16], bytes);
+    }
+}
+
+#[test]
+fn dscp_and_ecn_share_the_traffic_class() {
+    assert_eq!(frame(Envelope { traffic_class: 0x6b, ..v4() }, None)[15], 0x6b);
+    assert_eq!(frame(Envelope { traffic_class: 0x6b, ..v6() }, None)[14..16], [0x66, 0xb0]);
+}
+
+#[test]
+fn a_datagram_may_be_empty_or_fill_an_ip_packet() {
+    let mut buffer = vec![0; 1 << 17];
+    for payload in [&[][..], &[7; 65_507]] {
+        let datagram = Datagram::new(v4(), payload);
+        assert_eq!(datagram.emit(&mut buffer), Ok(28 + payload.len()));
+        assert!(Datagram::parse(&buffer) == Ok(datagram));
+    }
+    let too_long = Datagram::new(v4(), &[7; 65_508]).emit(&mut buffer);
+    assert_eq!(too_long, Err(EmitError::Payload(65_508)));
+}
+
+#[test]
 fn each_bad_frame_has_its_own_error() {
     let error = |at: usize, patch: &[u8]| {
         let mut bytes = frame(v4(), None);

@@ -1,5 +1,6 @@
 //! Every opcode, every way of being malformed, and the numbers in the headers.
 
+use std::net::IpAddr;
 use std::time::Duration;
 
 use softib_wire::*;
@@ -125,7 +126,7 @@ fn random_bytes_are_refused_or_round_trip() {
 #[test]
 fn psns_wrap() {
     let last = Psn::truncate(0xff_ffff);
-    assert_eq!(Psn::new(1 << 24), None);
+    assert_eq!([0xff_ffff, 1 << 24].map(Psn::new), [Some(last), None]);
     assert_eq!(last.plus(3).get(), 2);
     assert_eq!(last.plus(3).since(last), 3);
     assert_eq!(last.plus(3).minus(3), last);
@@ -148,6 +149,70 @@ fn rnr_timers_have_the_standard_values() {
 }
 
 #[test]
+fn every_syndrome_keeps_its_byte_or_is_reserved() {
+    for byte in 0..=255 {
+        let is_defined = matches!(byte, 0x00..=0x3f | 0x60..=0x64);
+        assert_eq!(Syndrome::from_byte(byte).map(Syndrome::to_byte), is_defined.then_some(byte));
+    }
+}
+
+#[test]
+fn credits_and_rnr_timers_have_five_bits() {
+    assert_eq!([31, 32, 33].map(|it| Credits::new(it).map(Credits::code)), [Some(31), None, None]);
+    assert_eq!(RnrTimer::truncate(0x2c).code(), 0x0c);
+}
+
+#[test]
+fn a_message_takes_a_packet_for_each_mtu_and_at_least_one() {
+    assert_eq!([0, 1, 256, 257, 1024].map(|len| Mtu::Mtu256.packets(len)), [1, 1, 1, 2, 4]);
+}
+
+#[test]
+fn an_mtu_is_found_by_its_exact_size() {
+    assert_eq!([1024, 1500].map(Mtu::from_bytes), [Some(Mtu::Mtu1024), None]);
+}
+
+#[test]
+fn a_packet_knows_its_place_in_its_message() {
+    let (reth, aeth) = (Reth { addr: 0, rkey: Key(0), len: 0 }, Aeth::ack(Msn::default()));
+    for (index, count, position, starts, ends) in [
+        (0, 1, Position::Only, true, true),
+        (0, 3, Position::First, true, false),
+        (1, 3, Position::Middle, false, false),
+        (2, 3, Position::Last, false, true),
+    ] {
+        assert_eq!(Position::of(index, count), position);
+        assert_eq!((position.starts(), position.ends()), (starts, ends));
+        let operations = [
+            Operation::send(position, Trailer::None),
+            Operation::write(position, reth, None),
+            Operation::read_response(position, aeth),
+        ];
+        assert_eq!(operations.map(|it| it.position()), [position; 3]);
+        assert_eq!(operations.map(|it| it.is_response()), [false, false, true]);
+    }
+}
+
+#[test]
+fn a_key_is_an_index_and_a_tag_that_wraps_by_itself() {
+    let key = Key::from_parts(0x12_3456, 0xff);
+    assert_eq!((key.0, key.index(), key.tag()), (0x1234_56ff, 0x12_3456, 0xff));
+    assert_eq!(key.next_tag(), Key(0x1234_5600));
+}
+
+#[test]
+fn a_q_key_is_controlled_by_its_top_bit() {
+    assert!(QKey(0x8000_0000).is_controlled() && !QKey(0x7fff_ffff).is_controlled());
+}
+
+#[test]
+fn a_gid_is_its_ip_address() {
+    for ip in ["192.0.2.1", "fd00::1"].map(|text| text.parse::<IpAddr>().unwrap()) {
+        assert_eq!(Gid::from(ip).ip(), ip);
+    }
+}
+
+#[test]
 fn an_interface_gives_the_largest_mtu_that_fits() {
     let fitting = |interface| Mtu::fitting(interface).map(Mtu::bytes);
     assert_eq!([351, 352, 1500].map(fitting), [None, Some(256), Some(1024)]);
@@ -157,6 +222,8 @@ fn an_interface_gives_the_largest_mtu_that_fits() {
 #[test]
 fn two_limited_members_of_a_partition_may_not_talk() {
     assert!(PKey::DEFAULT.admits(PKey(0x7fff)));
+    assert!(PKey(0x7fff).admits(PKey::DEFAULT) && PKey::DEFAULT.admits(PKey::DEFAULT));
+    assert!(PKey(0x8001).admits(PKey(0x0001)));
     assert!(!PKey(0x7fff).admits(PKey(0x7fff)));
     assert!(!PKey::DEFAULT.admits(PKey(0x8001)));
     assert!(!PKey(0x8000).admits(PKey(0x8000)));

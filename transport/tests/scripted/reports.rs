@@ -1,0 +1,66 @@
+//! What a queue pair knows about its troubles, for the explanations that users read.
+
+use std::time::Duration;
+
+use crate::script::*;
+
+#[test]
+fn a_retry_error_says_what_was_heard_from_the_peer() {
+    for (acks, expected) in [
+        (&[][..], Heard::Nothing),
+        (&[7, 8], Heard::OtherPsn(psn(7))),
+        (&[7, 0, 8], Heard::Answers),
+    ] {
+        let mut s = Script::with(|setup| setup.attributes.retry_count = Retries::truncate(0));
+        s.post(1, SendOp::SEND, 2 * MTU);
+        s.expect_numbers(0..2);
+        acks.iter().for_each(|&n| s.receive(n, ack(0), &[]));
+        s.wait(TIMEOUT);
+        let Incident::Failed { failure: Failure::RetryExceeded { heard, .. }, .. } =
+            s.last_incident()
+        else {
+            panic!("the wrong incident")
+        };
+        assert_eq!(heard, expected);
+    }
+}
+
+#[test]
+fn a_request_of_the_wrong_length_is_reported_with_that_length() {
+    let mut s = Script::new();
+    s.post(1, SendOp::FetchAdd(THERE, 1), 4);
+    s.expect_silence();
+    let (kind, failure) = (WorkKind::FetchAdd, Failure::Length { len: 4, min: 8, max: 8 });
+    let expected = Incident::Failed { id: 1, kind, len: 4, remote: Some(THERE), failure };
+    assert_eq!(s.incidents(), [expected]);
+}
+
+#[test]
+fn a_wait_for_a_receive_that_has_no_limit_is_reported_once_after_a_second() {
+    let report = Incident::RnrWait { dest_qp: PEER_QP, psn: psn(0) };
+    for (rnr_retry, expected) in [(7, &[report][..]), (6, &[])] {
+        let mut s = Script::with(|setup| setup.attributes.rnr_retry = Retries::truncate(rnr_retry));
+        s.post(1, SendOp::SEND, 4);
+        for expected in [&[], &[], expected, &[]] {
+            s.expect_numbers([0]);
+            s.receive(0, rnr_nak(0), &[]);
+            assert_eq!(s.incidents(), expected);
+            s.wait(Duration::from_millis(500));
+        }
+    }
+}
+
+#[test]
+fn progress_counts_the_request_packets_that_were_carried_out() {
+    let mut s = Script::new();
+    s.receive(0, WriteFirst(s.here(0, 2 * MTU)), FULL);
+    (0..2).for_each(|_| s.receive(1, WriteLast(None), FULL));
+    s.receive(2, ReadRequest(s.here(0, 3 * MTU)), &[]);
+    s.receive(9, ReadRequest(s.here(0, 0)), &[]);
+    assert_eq!(s.info().progress, 3);
+
+    let mut s = Script::of_type(QpType::Ud);
+    s.post_recv(7, 100);
+    (0..2).for_each(|n| s.receive(n, SEND_ONLY, b"once"));
+    assert_eq!(s.info().progress, 1);
+}
