@@ -93,8 +93,8 @@ fn after_a_timeout_or_an_rnr_nak_only_a_few_packets_try() {
 #[test]
 fn a_queue_pair_that_goes_or_gets_no_answer_gives_its_share_back() {
     let destroy = |s: &mut Script| s.adapter.destroy_qp(s.now, s.qpn).unwrap();
-    let endings: [(fn(&mut Script), i32); 3] = [
-        (destroy, 16),
+    let endings = [
+        (destroy as fn(&mut Script), 16),
         (|s| s.go_to(QpState::Error), 16),
         (|s| s.expect_silence_for(Duration::from_millis(100)), 4),
     ];
