@@ -10,7 +10,7 @@ use softib_wire::{Gid, UDP_PORT};
 use crate::diagnostics::{self, LogFilter};
 use crate::error::IoContext;
 use crate::link::{capture, faults};
-use crate::{Error, Faults, Lid, LinkLayer, OutputPath, Profile, Result};
+use crate::{Dcqcn, Error, Faults, Lid, LinkLayer, OutputPath, Profile, Result};
 
 /// How a [`Device`](crate::Device) is opened.
 #[derive(Clone, Debug)]
@@ -35,6 +35,8 @@ pub struct Config {
     /// Let requests and ACKs wait some microseconds for others to share a system call with
     /// (`SOFTIB_COALESCE`).
     pub coalesce: bool,
+    /// Congestion control (`SOFTIB_DCQCN`), which does nothing until a switch marks a packet.
+    pub dcqcn: Option<Dcqcn>,
     /// Multiplies every timeout, so that a peer survives a breakpoint (`SOFTIB_TIMEOUT_SCALE`).
     pub timeout_scale: u32,
     /// The socket's receive buffer in bytes. Linux grants up to twice `net.core.rmem_max`.
@@ -75,6 +77,7 @@ impl Default for Config {
             window: true,
             probe: true,
             coalesce: true,
+            dcqcn: Some(Dcqcn::default()),
             timeout_scale: 1,
             receive_buffer: 8 << 20,
             profile: Profile::default(),
@@ -117,6 +120,8 @@ impl Config {
                 *setting = on;
             }
         }
+        let dcqcn = lookup("SOFTIB_DCQCN").unwrap_or_default();
+        config.dcqcn = softib_sim::parse_dcqcn(&dcqcn.to_string_lossy()).map_err(Error::Dcqcn)?;
         if let Some(scale) =
             env.get::<NonZeroU32>("SOFTIB_TIMEOUT_SCALE", "a whole number from 1")?
         {

@@ -18,6 +18,8 @@ const MIN_ACK_TIMEOUT: Duration = Duration::from_millis(8);
 const ACK_DELAY: Duration = Duration::from_micros(50);
 /// More than 1 MiB in flight gains nothing, and makes a loss dearer.
 const MAX_WINDOW: u64 = 256 * buffer_cost(4096);
+/// How late a thread may wake for a paced packet without the rate falling short.
+const PACING_SLACK: Duration = Duration::from_micros(500);
 /// How often one step fills and flushes the link, before it looks at what has arrived.
 const FLUSHES_PER_STEP: usize = 4;
 /// For how many steps a socket that never empties may put off the timers.
@@ -56,6 +58,7 @@ impl Engine {
         settings.strict = config.strict;
         settings.probe = config.probe;
         settings.ack_delay = if config.coalesce { ACK_DELAY } else { Duration::ZERO };
+        (settings.dcqcn, settings.pacing_slack) = (config.dcqcn, PACING_SLACK);
         settings.min_ack_timeout = MIN_ACK_TIMEOUT;
         settings.timeout_scale = config.timeout_scale.max(1);
         // Linux frees buffer space a quarter at a time. The rest is for the peer's requests and

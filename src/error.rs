@@ -46,6 +46,8 @@ pub enum Error {
     Fault(FaultError),
     #[error("cannot write statistics to {}: {cause}", path.display())]
     Stats { path: PathBuf, cause: io::Error },
+    #[error("bad DCQCN setting: {0}")]
+    Dcqcn(crate::DcqcnError),
     #[error("cannot write the capture {}: {cause}", path.display())]
     Capture { path: PathBuf, cause: io::Error },
     #[error(

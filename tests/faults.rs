@@ -214,9 +214,9 @@ fn a_capture_has_both_directions_as_they_were_on_the_wire() {
 
     // Read while the devices are open, as after a crash.
     for frames in [frames(&of_a), frames(&of_b)] {
-        assert_eq!(frames[..2], [(0, None), (3, Some("RC_SEND_ONLY".into()))]);
+        assert_eq!(frames[..2], [(2, None), (3, Some("RC_SEND_ONLY".into()))]);
         assert!(frames.len() > 50 && frames[2..].iter().all(|(_, opcode)| opcode.is_some()));
-        assert!(frames.contains(&(0, Some("RC_READ_RESPONSE_LAST".into()))));
+        assert!(frames.contains(&(2, Some("RC_READ_RESPONSE_LAST".into()))));
     }
 }
 

@@ -18,6 +18,17 @@ Aim:      dir=in|out op=NAME qp=N qpn=N peer=IP nth=N[..M] every=N chance=1% fro
   --fault drop,from=2s,until=5s
   --fault fail=retry-exceeded,nth=100";
 
+const DCQCN_HELP: &str = "\
+Turn congestion control off, or change its parameters [env: SOFTIB_DCQCN]
+
+CNPs:      cnp-interval=50us cnp-dscp=48
+Cuts:      line-rate=100gbit min-rate=10mbit cut-interval=4us gain=1/256 alpha-interval=55us
+Recovery:  increase-interval=55us increase-bytes=10MB fast-recovery-steps=5
+           additive-increase=40mbit hyper-increase=400mbit
+
+  --dcqcn off
+  --dcqcn line-rate=25gbit,cnp-interval=4us";
+
 /// Each option has a `SOFTIB_*` variable, which holds unless the option is given.
 #[derive(Clone, Debug, clap::Args)]
 #[command(next_help_heading = "Device options")]
@@ -51,6 +62,10 @@ pub struct DeviceOptions {
     /// Send each request and ACK at once, without waiting for company [env: SOFTIB_COALESCE=0]
     #[arg(long)]
     pub no_coalesce: bool,
+
+    /// Turn congestion control off, or change its parameters [env: SOFTIB_DCQCN]
+    #[arg(long, value_name = "off|SPEC", long_help = DCQCN_HELP)]
+    pub dcqcn: Option<String>,
 
     /// Make things go wrong; may be repeated [env: SOFTIB_FAULT]
     #[arg(long, value_name = "SPEC", long_help = FAULT_HELP)]
@@ -130,6 +145,7 @@ impl DeviceOptions {
             ("SOFTIB_WINDOW", self.no_window.then(|| "0".into())),
             ("SOFTIB_PROBE", self.no_probe.then(|| "0".into())),
             ("SOFTIB_COALESCE", self.no_coalesce.then(|| "0".into())),
+            ("SOFTIB_DCQCN", self.dcqcn.clone()),
             ("SOFTIB_FAULT", (!rules.is_empty()).then(|| rules.join(";"))),
             ("SOFTIB_STRICT", self.strict.then(|| "1".into())),
             ("SOFTIB_QUIET", self.quiet.then(|| "1".into())),

@@ -7,11 +7,13 @@
 
 #![forbid(unsafe_code)]
 
+mod dcqcn;
 mod faults;
 mod network;
 pub mod pcap;
 mod simulation;
 
+pub use dcqcn::{DcqcnError, parse_dcqcn};
 pub use faults::{Damage, Direction, FaultError, Faults, Injector, Passage};
 pub use network::{HostId, Network, Sighting};
 pub use simulation::{Clock, Connection, Error, Message, Region, Simulation};

@@ -140,8 +140,7 @@ impl Outbox {
     /// Like [`Sink::commit`], for a packet that fault rules may have marked or corrupted.
     #[inline]
     pub(super) fn commit_damaged(&mut self, route: &Route, len: usize, damage: Damage) {
-        // Nothing here reacts to congestion marks, so no packet claims to be ECN-capable.
-        let route = Route { traffic_class: damage.mark(route.traffic_class & !3), ..*route };
+        let route = Route { traffic_class: damage.mark(route.traffic_class), ..*route };
         let bytes = self.used()..self.used() + len + icrc::LEN;
         let id = self.push(&route, bytes.clone());
         let Some(envelope) = self.envelope(&route, id) else { return };

@@ -189,6 +189,12 @@ impl QueuePair {
         Ok(self.progress().lock()?.adapter.qp_counters(self.number)?.clone())
     }
 
+    /// The rate that congestion control holds it to, if it does.
+    pub fn rate_limit(&self) -> Result<Option<crate::Rate>> {
+        let engine = self.progress().lock()?;
+        Ok(engine.adapter.rate_limit(self.progress().now(), self.number)?)
+    }
+
     /// Its number.
     pub fn number(&self) -> Qpn {
         self.number

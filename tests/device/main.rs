@@ -2,6 +2,7 @@
 
 mod addresses;
 mod buffers;
+mod congestion;
 mod objects;
 mod progress;
 mod rig;

@@ -6,6 +6,8 @@ use std::time::Duration;
 
 use softib_wire::{Mtu, Qpn};
 
+use crate::Dcqcn;
+
 /// The settings of an [`Adapter`](crate::Adapter).
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -29,6 +31,11 @@ pub struct Config {
     /// On a connection that has lost packets, send again after a few round trips of silence.
     /// That uses up no retry, and the ACK timeout runs on.
     pub probe: bool,
+    /// Congestion control for RC and UC. With `None`, no packet is ECN-capable, and marks and CNPs
+    /// are only counted.
+    pub dcqcn: Option<Dcqcn>,
+    /// How late the owner may be for a deadline. A paced queue pair makes up for that much.
+    pub pacing_slack: Duration,
     /// Shorter ACK timeouts are raised to this one.
     pub min_ack_timeout: Duration,
     /// Multiplies every wait that can end in an error.
@@ -49,6 +56,8 @@ impl Config {
             window: None,
             ack_delay: Duration::ZERO,
             probe: false,
+            dcqcn: None,
+            pacing_slack: Duration::ZERO,
             min_ack_timeout: Duration::ZERO,
             timeout_scale: 1,
             strict: false,

@@ -30,6 +30,12 @@ pub struct Counters {
     pub rnr_naks_received: u64,
     /// Times that a later response showed an earlier one to be lost.
     pub implied_naks: u64,
+    /// Packets that arrived marked Congestion Experienced.
+    pub ecn_marked_packets: u64,
+    /// Congestion notifications sent.
+    pub cnps_sent: u64,
+    /// Congestion notifications received and acted on.
+    pub cnps_received: u64,
     /// Packets dropped, by the [name](crate::Discard::name) of the reason.
     pub drops: BTreeMap<&'static str, u64>,
     /// Faults that were injected, by kind: `drop`, `rnr`, `port_down` and so on.
@@ -46,8 +52,9 @@ impl Counters {
             }};
         }
         named! {
-            packets_sent packets_received bytes_sent bytes_received retransmitted_packets timeouts probes
-            naks_sent naks_received rnr_naks_sent rnr_naks_received implied_naks
+            packets_sent packets_received bytes_sent bytes_received retransmitted_packets timeouts
+            probes naks_sent naks_received rnr_naks_sent rnr_naks_received implied_naks
+            ecn_marked_packets cnps_sent cnps_received
         }
     }
 

@@ -111,7 +111,7 @@ pub enum Discard {
     WrongQKey { expected: QKey, received: QKey },
     #[error("no QP is attached to the group {0}")]
     NotSubscribed(IpAddr),
-    #[error("congestion notifications are not acted on")]
+    #[error("it is a CNP, and the QP has no congestion control")]
     Cnp,
     #[error("PSN {received} is ahead of the expected {expected}")]
     OutOfSequence { expected: Psn, received: Psn },

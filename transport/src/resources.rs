@@ -19,6 +19,8 @@ pub(crate) struct Resources {
     pub(crate) srqs: Slab<SharedReceiveQueue>,
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<Event>,
+    /// The queue pairs that owe a CNP.
+    pub(crate) cnps_due: VecDeque<Qpn>,
     pub(crate) reports: VecDeque<Report>,
     pub(crate) unconfirmed: Unconfirmed,
     pub(crate) saboteur: Option<Box<dyn Saboteur>>,
@@ -35,6 +37,7 @@ impl Resources {
             srqs: Slab::new(),
             counters: Counters::default(),
             events: VecDeque::new(),
+            cnps_due: VecDeque::new(),
             reports: VecDeque::new(),
             unconfirmed: Unconfirmed::default(),
             saboteur: None,

@@ -18,13 +18,13 @@ pub struct FaultError {
 }
 
 /// A problem with `word`, which is a slice of the text that is being read.
-pub(super) struct Mistake<'a> {
+pub(crate) struct Mistake<'a> {
     pub word: &'a str,
     pub problem: String,
 }
 
 impl<'a> Mistake<'a> {
-    pub(super) fn new(word: &'a str, problem: impl Into<String>) -> Self {
+    pub(crate) fn new(word: &'a str, problem: impl Into<String>) -> Self {
         Self { word, problem: problem.into() }
     }
 

@@ -9,7 +9,7 @@ mod injector;
 mod operations;
 mod parse;
 mod rule;
-mod values;
+pub(crate) mod values;
 
 use std::fmt;
 use std::str::FromStr;

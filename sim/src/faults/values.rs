@@ -7,9 +7,9 @@ use std::time::Duration;
 use softib_transport::Status;
 use softib_wire::{Gid, Qpn};
 
-use super::error::Mistake;
+pub(crate) use super::error::Mistake;
 
-pub(super) type Parsed<'a, T> = Result<T, Mistake<'a>>;
+pub(crate) type Parsed<'a, T> = Result<T, Mistake<'a>>;
 
 /// The names of `enum ibv_wc_status`, but for success and those of the RD service.
 const STATUSES: &[(&str, Status)] = &[
@@ -49,7 +49,7 @@ const STATUSES_IN_FULL: &[(&str, Status)] = &[
 ];
 
 /// Finds `word` among `names`, or else suggests the nearest. `what` says what they are names of.
-pub(super) fn named<'a, T>(
+pub(crate) fn named<'a, T>(
     word: &'a str,
     what: &str,
     names: impl Iterator<Item = (&'static str, T)> + Clone,
@@ -58,7 +58,7 @@ pub(super) fn named<'a, T>(
 }
 
 /// Case does not matter, and `_` is as good as `-`.
-pub(super) fn normal(word: &str) -> String {
+pub(crate) fn normal(word: &str) -> String {
     word.to_ascii_lowercase().replace('_', "-")
 }
 
@@ -94,7 +94,7 @@ pub(super) fn status(word: &str) -> Parsed<'_, Status> {
 }
 
 /// A percentage, as a number from 0 to 1.
-pub(super) fn chance(word: &str) -> Parsed<'_, f64> {
+pub(crate) fn chance(word: &str) -> Parsed<'_, f64> {
     let problem = match number_and_unit(word) {
         Some((percent @ ..=100.0, "%")) => return Ok(percent / 100.0),
         Some((0.0, "")) => return Ok(0.0),
@@ -107,7 +107,7 @@ pub(super) fn chance(word: &str) -> Parsed<'_, f64> {
     Err(Mistake::new(word, problem))
 }
 
-pub(super) fn duration(word: &str, longest: Duration) -> Parsed<'_, Duration> {
+pub(crate) fn duration(word: &str, longest: Duration) -> Parsed<'_, Duration> {
     let units = [("ns", 1.0), ("us", 1e3), ("µs", 1e3), ("ms", 1e6), ("s", 1e9), ("min", 60e9)];
     let duration = Duration::from_nanos(quantity(word, "time", "ms", &units)?);
     if duration > longest {
@@ -117,12 +117,32 @@ pub(super) fn duration(word: &str, longest: Duration) -> Parsed<'_, Duration> {
 }
 
 /// Bits per second.
-pub(super) fn rate(word: &str) -> Parsed<'_, u64> {
+pub(crate) fn rate(word: &str) -> Parsed<'_, u64> {
     let units = [("bit", 1.0), ("kbit", 1e3), ("mbit", 1e6), ("gbit", 1e9), ("tbit", 1e12)];
     match quantity(word.strip_suffix("/s").unwrap_or(word), "rate", "gbit", &units)? {
         ..1000 => Err(Mistake::new(word, "the lowest rate is 1kbit")),
         rate => Ok(rate),
     }
+}
+
+/// Bytes. Case matters here, since `Mb` is not `MB`.
+pub(crate) fn size(word: &str) -> Parsed<'_, u64> {
+    let bytes = number_and_unit(word).and_then(|(number, unit)| {
+        let multiplier: u32 = match unit {
+            "B" => 1,
+            "" if number.fract() == 0.0 => 1,
+            "kB" | "KB" => 1000,
+            "MB" => 1_000_000,
+            "GB" => 1_000_000_000,
+            "KiB" => 1 << 10,
+            "MiB" => 1 << 20,
+            "GiB" => 1 << 30,
+            _ => return None,
+        };
+        Some((number * f64::from(multiplier)).round() as u64)
+    });
+    let problem = || format!("`{word}` is not a size in B, KiB, MiB, GiB, kB, MB or GB");
+    bytes.ok_or_else(|| Mistake::new(word, problem()))
 }
 
 /// A whole number from 1.

@@ -1,5 +1,6 @@
 //! The adapter, and how packets and time pass through it.
 
+mod congestion;
 mod health;
 mod management;
 mod memory;
@@ -138,6 +139,7 @@ impl Adapter {
     }
 
     fn transmit(&mut self, now: Instant, sink: &mut dyn Sink) {
+        self.transmit_cnps(now, sink);
         self.transmit_last_acks(sink);
         self.transmit_management(sink);
         while sink.has_room()
@@ -166,6 +168,7 @@ impl Adapter {
         self.schedule.has_turns()
             || self.management.cm.wants_to_transmit()
             || !self.last_acks.is_empty()
+            || !self.shared.cnps_due.is_empty()
     }
 
     /// When [`handle_timeout`](Self::handle_timeout) is next due.
@@ -197,7 +200,9 @@ impl Adapter {
         if !PKey::DEFAULT.admits(header.pkey) {
             return Err(Discard::WrongPKey(header.pkey));
         }
-        if self.config().strict && !matches!(header.operation, Operation::Acknowledge(_)) {
+        if self.config().strict
+            && !matches!(header.operation, Operation::Acknowledge(_) | Operation::Cnp(_))
+        {
             self.shared.confirm_all();
             if let Some(qp) = self.qps.get_mut(&header.dest_qp) {
                 qp.confirm_sent(&mut self.shared);

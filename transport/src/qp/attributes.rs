@@ -6,6 +6,7 @@ use std::time::Duration;
 
 use softib_wire::{Gid, Mtu, Psn, QKey, Qpn, RnrTimer};
 
+use crate::congestion::ECN_BITS;
 use crate::{Access, Config, CqId, Error, Limits, PdId, Route, SrqId};
 
 /// A transport service.
@@ -211,7 +212,7 @@ pub struct AddressVector {
     pub sgid_index: u8,
     /// The IP hop limit. 0 stands for 64.
     pub hop_limit: u8,
-    /// The DSCP in the upper six bits, and ECN in the lower two.
+    /// The DSCP in the upper six bits. The lower two are ECN's, which the adapter sets.
     pub traffic_class: u8,
     /// The 20-bit flow label.
     pub flow_label: u32,
@@ -236,7 +237,7 @@ impl AddressVector {
     pub fn route(&self) -> Route {
         Route {
             dst: self.dgid.ip(),
-            traffic_class: self.traffic_class,
+            traffic_class: self.traffic_class & !ECN_BITS,
             hop_limit: if self.hop_limit == 0 { 64 } else { self.hop_limit },
             flow_label: self.flow_label,
         }

@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use softib_wire::{Header, Operation, Psn, Qpn, Service};
 
+use crate::congestion::Congestion;
 use crate::cq::{Entry, Pushed};
 use crate::protection::Accessor;
 use crate::resources::Resources;
@@ -27,6 +28,9 @@ pub(super) struct Common {
     pub(super) lost_completion: bool,
     /// How many request packets it has carried out.
     pub(super) progress: u64,
+    /// The ECN bits of the packets that it sends.
+    pub(super) ecn: u8,
+    pub(super) congestion: Option<Box<Congestion>>,
 }
 
 impl Common {
@@ -75,6 +79,7 @@ impl Context<'_> {
         len: u32,
         fill: impl FnOnce(&Self, &mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
+        let route = &Route { traffic_class: route.traffic_class | self.qp.ecn, ..*route };
         sink::emit(sink, route, header, len as usize, |payload| fill(self, payload))?;
         self.count(|counters| {
             counters.packets_sent += 1;

@@ -2,6 +2,7 @@
 
 mod attributes;
 mod change;
+mod congestion;
 mod context;
 mod requester;
 mod responder;
@@ -19,6 +20,7 @@ pub(crate) use self::requester::Pause;
 use self::requester::Requester;
 use self::responder::Responder;
 use crate::WorkKind;
+use crate::congestion::{ECN_BITS, Half};
 use crate::resources::Resources;
 use crate::schedule::Booking;
 use crate::window::{Allowance, Feedback};
@@ -53,6 +55,8 @@ impl Qp {
             counters: Counters::default(),
             lost_completion: false,
             progress: 0,
+            ecn: congestion::ecn_bits(spec.qp_type, &shared.config),
+            congestion: None,
         };
         Self {
             common,
@@ -163,8 +167,12 @@ impl Qp {
         let admitted = self.admit(envelope, packet);
         self.run(now, shared, |qp| {
             qp.cx.source = Some(envelope.src());
+            if envelope.traffic_class & ECN_BITS == ECN_BITS && admitted.is_ok() {
+                qp.cx.handle_mark(&packet.header);
+            }
             match admitted {
                 Err(reason) => qp.cx.discard(reason),
+                Ok(()) if packet.header.service == Service::Cnp => qp.cx.handle_cnp(),
                 Ok(()) if packet.header.operation.is_response() => {
                     qp.as_requester(|requester, cx| requester.handle_response(cx, packet));
                 }
@@ -178,6 +186,9 @@ impl Qp {
     pub(crate) fn handle_timeout(&mut self, now: Instant, shared: &mut Resources) {
         if self.responder.deadline().is_some_and(|at| at <= now) {
             self.responder.stop_waiting_for_reply(now);
+        }
+        if let Some(congestion) = &mut self.common.congestion {
+            congestion.handle_timeout(now);
         }
         self.run(now, shared, |qp| qp.as_requester(Requester::handle_timeout));
     }
@@ -275,11 +286,18 @@ impl Qp {
     }
 
     pub(crate) fn has_responses(&self) -> bool {
-        self.responder.is_ready()
+        self.responder.is_ready(self.common.is_paced(Half::Responder))
     }
 
     pub(crate) fn deadline(&self) -> Option<Instant> {
-        self.requester.deadline(&self.common).into_iter().chain(self.responder.deadline()).min()
+        let deadline = self
+            .requester
+            .deadline(&self.common)
+            .into_iter()
+            .chain(self.responder.deadline())
+            .min();
+        let Some(congestion) = &self.common.congestion else { return deadline };
+        deadline.into_iter().chain(congestion.deadline()).min()
     }
 
     /// The peer whose window its requests count against.
@@ -297,7 +315,7 @@ impl Qp {
     fn admit(&self, envelope: &Envelope, packet: &Packet<'_>) -> Result<(), Discard> {
         let Common { spec, state, attributes, .. } = &self.common;
         match (spec.qp_type, packet.header.service) {
-            (_, Service::Cnp) => Err(Discard::Cnp),
+            (QpType::Ud, Service::Cnp) => Err(Discard::Cnp),
             _ if matches!(state, QpState::Reset | QpState::Init | QpState::Error) => {
                 Err(Discard::WrongState(*state))
             }
@@ -305,10 +323,12 @@ impl Qp {
                 Err(Discard::WrongQKey { expected: attributes.qkey, received: deth.qkey })
             }
             (QpType::Ud, Service::Ud(_)) => Ok(()),
-            (QpType::Rc, Service::Rc) | (QpType::Uc, Service::Uc) => match envelope.src() {
-                source if source == attributes.address.dgid.ip() => Ok(()),
-                source => Err(Discard::WrongSource(source)),
-            },
+            (QpType::Rc, Service::Rc) | (QpType::Uc, Service::Uc) | (_, Service::Cnp) => {
+                match envelope.src() {
+                    source if source == attributes.address.dgid.ip() => Ok(()),
+                    source => Err(Discard::WrongSource(source)),
+                }
+            }
             (qp_type, _) => Err(Discard::WrongService(qp_type)),
         }
     }

@@ -1,6 +1,7 @@
 //! One adapter against a scripted peer. Each test reads like the rule that it checks.
 
 mod admission;
+mod congestion;
 mod conversation;
 mod probe;
 mod protection;

@@ -5,6 +5,7 @@
 
 mod abi;
 mod cm;
+mod congestion;
 mod drop_in;
 mod errors;
 mod example;

@@ -6,6 +6,7 @@ use softib_wire::{AtomicEth, Deth, Header, Key, Operation, Position, Psn, Reth, 
 
 use super::Requester;
 use super::send_queue::{Bytes, Request, Seq};
+use crate::congestion::Half;
 use crate::qp::context::{Broken, Common, Context};
 use crate::window::{Allowance, buffer_cost};
 use crate::{AccessError, Failure, QpState, Remote, SendFlags, SendOp, Sink};
@@ -37,6 +38,7 @@ impl Requester {
         let depth = usize::from(qp.attributes.max_rd_atomic.max(1));
         let starts_fenced = request.flags.contains(SendFlags::FENCE) && self.next == request.first;
         let held_back = self.resume_at.is_some()
+            || qp.is_paced(Half::Requester)
             || request.started && request.failure.is_some()
             || !request.started && qp.state != QpState::Rts
             || starts_fenced && !self.awaited.is_empty()
@@ -112,10 +114,11 @@ impl Requester {
 
         let (offset, len) = request.span(self.next, end, cx.qp.attributes.path_mtu);
         let mut header = header(cx.qp, request, self.next, offset, len);
+        let len = if header.operation.carries_payload() { len } else { 0 };
+        let ends_turn = cx.pace(Half::Requester, &header, len) || ends_turn;
         // Responders acknowledge only when asked, so the last packet before any wait must ask.
         header.ack_request =
             cx.qp.is_reliable() && (awaits || ends_request || ends_turn || self.cautious);
-        let len = if header.operation.carries_payload() { len } else { 0 };
         cx.emit(sink, &route, &header, len, |cx, payload| fill(cx, request, offset, payload))
             .map_err(Failure::Access)?;
 

@@ -5,6 +5,7 @@ use std::convert::Infallible;
 
 use softib_wire::{Aeth, Msn, Mtu, NakCode, Operation, Packet, Position, Psn, Syndrome};
 
+use crate::congestion::Half;
 use crate::qp::context::{Common, Context};
 use crate::{Access, AccessError, Remote, Sink, Violation};
 
@@ -116,8 +117,9 @@ impl Answers {
         }
     }
 
-    pub(super) fn any_due(&self) -> bool {
-        self.ack || self.nak.is_some() || !self.due.is_empty()
+    /// Pacing holds up responses, and with them the ACK that must not pass them.
+    pub(super) fn any_due(&self, is_paced: bool) -> bool {
+        if self.due.is_empty() { self.ack || self.nak.is_some() } else { !is_paced }
     }
 
     /// Takes a turn. It fails if a READ has lost its memory since it was accepted.
@@ -129,7 +131,8 @@ impl Answers {
         msn: Msn,
     ) -> Result<(), AccessError> {
         for _ in 0..TURN_BYTES / cx.qp.attributes.path_mtu.bytes() {
-            let Some(response) = self.due.front_mut().filter(|_| sink.has_room()) else { break };
+            let may_send = || sink.has_room() && !cx.qp.is_paced(Half::Responder);
+            let Some(response) = self.due.front_mut().filter(|_| may_send()) else { break };
             match response.send_next(cx, sink) {
                 Ok(position) if !position.ends() => continue,
                 Ok(_) => {}
@@ -182,6 +185,7 @@ impl Response {
                 position = Position::of(index, index + mtu.packets(left));
                 let header = cx.qp.header(Operation::read_response(position, aeth), self.psn);
                 let len = left.min(mtu.bytes());
+                cx.pace(Half::Responder, &header, len);
                 cx.emit(sink, &route, &header, len, |cx, payload| match len {
                     0 => Ok(()),
                     _ => (cx.shared.keys.remote(

@@ -211,8 +211,8 @@ impl Responder {
         }
     }
 
-    pub(super) fn is_ready(&self) -> bool {
-        self.answers.any_due()
+    pub(super) fn is_ready(&self, is_paced: bool) -> bool {
+        self.answers.any_due(is_paced)
     }
 
     pub(super) fn transmit(
