@@ -74,6 +74,7 @@ impl World {
         let Packet { header, mut payload } = packet;
         trace!("  out of {}: {header}, {} bytes", draft.sender, payload.len());
         if let (Operation::Acknowledge(_), Some(route)) = (header.operation, draft.route)
+            && draft.touches.is_empty()
             && let connection = (draft.sender, route.dst, header.dest_qp)
             && let Some(index) = self.parted.iter().position(|&parted| parted == connection)
         {
