@@ -3,6 +3,7 @@
 mod admission;
 mod congestion;
 mod conversation;
+mod peers;
 mod probe;
 mod protection;
 mod queues;

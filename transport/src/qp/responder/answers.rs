@@ -68,8 +68,10 @@ impl Answers {
 
     pub(super) fn check_room(&self, qp: &Common) -> Result<(), Violation> {
         let depth = qp.attributes.max_dest_rd_atomic;
-        let has_room = self.due.len() < depth.into()
-            || self.due.iter().filter(|response| !response.repeated).count() < depth.into();
+        // ConnectX rounds its own depth up like this, and may then send that many.
+        let slots = if depth == 0 { 0 } else { usize::from(depth).next_power_of_two() };
+        let has_room = self.due.len() < slots
+            || self.due.iter().filter(|response| !response.repeated).count() < slots;
         if has_room { Ok(()) } else { Err(Violation::TooManyReads(depth)) }
     }
 
