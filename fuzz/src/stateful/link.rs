@@ -31,7 +31,10 @@ pub(super) struct Arrival {
 
 impl Datagram {
     pub(super) fn envelope(&self) -> Envelope {
-        Envelope::between((self.src, 50_000).into(), (self.dst, UDP_PORT).into()).unwrap()
+        let envelope = Envelope::between((self.src, 50_000).into(), (self.dst, UDP_PORT).into());
+        // A switch marks every eighth PSN.
+        let is_marked = self.bytes.get(11).is_some_and(|psn| psn % 8 == 5);
+        Envelope { traffic_class: if is_marked { 3 } else { 2 }, ..envelope.unwrap() }
     }
 }
 
@@ -90,10 +93,12 @@ impl World {
         let attributes = self.adapter.query_qp(qp.number).unwrap().attributes;
         assert!(payload.len() <= attributes.path_mtu.bytes() as usize, "{header} is too long");
         match (qp.spec.qp_type, header.service) {
-            (QpType::Rc, Service::Rc) | (QpType::Uc, Service::Uc) => assert_eq!(
-                (route.dst, header.dest_qp),
-                (attributes.address.dgid.ip(), attributes.dest_qp)
-            ),
+            (QpType::Rc, Service::Rc | Service::Cnp) | (QpType::Uc, Service::Uc | Service::Cnp) => {
+                assert_eq!(
+                    (route.dst, header.dest_qp),
+                    (attributes.address.dgid.ip(), attributes.dest_qp)
+                )
+            }
             (QpType::Ud, Service::Ud(deth)) => assert_eq!(deth.src_qp, qp.number),
             (qp_type, _) => panic!("a {qp_type} queue pair sent {header}"),
         }

@@ -98,6 +98,7 @@ impl World {
         if config.window.is_some() {
             (config.probe, config.ack_delay) = (true, Duration::from_micros(50));
         }
+        config.dcqcn = config.window.is_none_or(|window| window > 10_000).then(Default::default);
         config.min_ack_timeout = dice.mostly(Duration::ZERO, [Duration::from_millis(200)]);
         config.timeout_scale = dice.mostly(1, [50]);
         config.limits.max_rd_atomic = 4;
