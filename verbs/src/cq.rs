@@ -1,6 +1,7 @@
 //! Completion queues.
 
 use std::ffi::{c_int, c_void};
+use std::net::IpAddr;
 use std::sync::{Arc, OnceLock};
 
 use softib::verbs::{Completion, CompletionQueue, Notify, Trailer, WorkKind};
@@ -160,7 +161,19 @@ pub(crate) fn work_completion(cq: &Cq, completion: &Completion) -> ibv_wc {
         qp_num: completion.qpn.get(),
         src_qp: completion.src_qp.unwrap_or_default().get(),
         slid: slid.map_or(0, softib::Lid::get),
+        sl: if completion.src_qp.is_some() { datagram_type(cq.cq.device()) } else { 0 },
         wc_flags: trailer | completion.src_qp.map_or(0, |_| IBV_WC_GRH),
         ..Default::default()
+    }
+}
+
+/// On RoCE, a ConnectX gives the kind of a datagram's network header in place of its service level.
+/// UCX finds the destination in the GRH by that, and drops the datagram without it.
+fn datagram_type(device: &softib::Device) -> u8 {
+    const OVER_UDP: u8 = 8;
+    match device.addr() {
+        _ if device.lid().is_some() => 0,
+        IpAddr::V6(_) => OVER_UDP | 1,
+        IpAddr::V4(_) => OVER_UDP | 2,
     }
 }

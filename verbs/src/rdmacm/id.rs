@@ -1,7 +1,7 @@
 //! IDs: their lifetime, options and addresses.
 
 use std::ffi::{c_int, c_void};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::sync::{Arc, Mutex};
 
 use libc::sockaddr;
@@ -245,11 +245,19 @@ impl Id {
     }
 
     /// Copies the addresses into the C struct. Any but a wildcard also gives the ID its device.
+    ///
+    /// Middleware finds a device's addresses by binding each of the host's. So a device on a real
+    /// network is given for another address only once the ID has a peer.
     fn show_addresses(&self) {
         let local = self.cm.local_addr();
         field!(self.route.src = address::to_c(local));
         field!(self.route.dst = address::to_c(self.cm.peer_addr()));
-        if local.is_none_or(|local| local.ip().is_unspecified()) {
+        let own = self.opened.device.addr();
+        let is_served = |ip: IpAddr| {
+            !ip.is_unspecified()
+                && (own.is_loopback() || ip.to_canonical() == own || self.cm.peer_addr().is_some())
+        };
+        if !local.is_some_and(|local| is_served(local.ip())) {
             return;
         }
         if field!(self.verbs).is_null() {
