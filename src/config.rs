@@ -10,7 +10,7 @@ use softib_wire::{Gid, UDP_PORT};
 use crate::diagnostics::{self, LogFilter};
 use crate::error::IoContext;
 use crate::link::{capture, faults};
-use crate::{Dcqcn, Error, Faults, Lid, LinkLayer, OutputPath, Profile, Result};
+use crate::{Dcqcn, Error, Faults, Lid, LinkLayer, LinkSpec, OutputPath, Profile, Result};
 
 /// How a [`Device`](crate::Device) is opened.
 #[derive(Clone, Debug)]
@@ -18,7 +18,11 @@ use crate::{Dcqcn, Error, Faults, Lid, LinkLayer, OutputPath, Profile, Result};
 pub struct Config {
     /// One of the host's addresses (`SOFTIB_ADDR`). Without one, the device claims a loopback
     /// address of its own, and reaches the other devices on this machine and nothing else.
+    /// Up to 256 devices of one user may be given the same address.
     pub addr: Option<IpAddr>,
+    /// What carries the packets (`SOFTIB_LINK`). On an Ethernet link the device is a host of its
+    /// own, and `addr` is one that no other has.
+    pub link: LinkSpec,
     /// Without `addr`, the loopback address to try first, such as the one that it had before.
     pub preferred_addr: Option<IpAddr>,
     /// The UDP port, here and at every peer (`SOFTIB_PORT`). RoCEv2's is 4791.
@@ -71,6 +75,7 @@ impl Default for Config {
     fn default() -> Self {
         Self {
             addr: None,
+            link: LinkSpec::default(),
             preferred_addr: None,
             port: UDP_PORT,
             gso: true,
@@ -107,6 +112,8 @@ impl Config {
         if let Some(addr) = env.get::<IpAddr>("SOFTIB_ADDR", "an IPv4 or IPv6 address")? {
             config.addr = Some(Gid::from(addr).ip());
         }
+        let link = lookup("SOFTIB_LINK").unwrap_or_default().to_string_lossy().parse();
+        config.link = link.map_err(|error| Error::Link(format!("SOFTIB_LINK: {error}")))?;
         if let Some(port) = env.get::<NonZeroU16>("SOFTIB_PORT", "a port from 1 to 65535")? {
             config.port = port.get();
         }

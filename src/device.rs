@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use softib_transport::{AddressVector, Event, Instant};
 
 use crate::engine::Engine;
+use crate::link::Seat;
 use crate::progress::Progress;
 use crate::verbs::{CompletionQueue, ProtectionDomain};
 use crate::{
@@ -34,9 +35,12 @@ impl Device {
     }
 
     /// Opens a device with these settings.
-    pub fn with_config(config: Config) -> Result<Self> {
+    pub fn with_config(mut config: Config) -> Result<Self> {
+        if config.addr.is_some() && config.link.is_udp() {
+            config.profile.limits.max_qp = config.profile.limits.max_qp.min(Seat::QPS);
+        }
         let engine = Engine::new(&config)?;
-        let link = engine.link.info.clone();
+        let link = engine.link.info().clone();
         let progress = Arc::new(Progress::start(engine, config.coalesce)?);
         Ok(Self(Arc::new(Inner { cm: Mutex::default(), progress, config, link })))
     }
@@ -127,7 +131,7 @@ impl Device {
         self.progress().now()
     }
 
-    /// What it has done so far. Packets that the kernel refused to send are the drops `unsent`.
+    /// What it has done so far. Packets that the link could not send or pass on are the drops `unsent`.
     pub fn counters(&self) -> Result<Counters> {
         Ok(self.progress().lock()?.counters())
     }
@@ -152,7 +156,7 @@ impl Device {
         // A forked child must not get as far as a lock that it may have inherited.
         drop(self.progress().lock()?);
         let mut slot = self.0.cm.lock().unwrap_or_else(PoisonError::into_inner);
-        let start = || cm::Manager::start(self.0.progress.clone(), self.addr(), self.config());
+        let start = || cm::Manager::start(self.0.progress.clone(), self.link(), self.config());
         let manager = slot.take().map_or_else(start, Ok)?;
         Ok(act(slot.insert(manager)))
     }

@@ -9,7 +9,7 @@ use softib_transport::{Adapter, Completion, Counters, CqId, Event, Instant, Part
 use crate::diagnostics::Diagnostics;
 use crate::error::IoContext;
 use crate::link::faults::{self, FaultLayer};
-use crate::link::{Link, Received};
+use crate::link::{self, Link, Received};
 use crate::{Config, Faults, Result};
 
 /// A scheduler's hiccup must not use up a retry count, however short the timeout asked for.
@@ -35,7 +35,7 @@ pub(crate) struct Listeners {
 
 pub(crate) struct Engine {
     pub(crate) adapter: Adapter,
-    pub(crate) link: Link,
+    pub(crate) link: Box<dyn Link>,
     faults: FaultLayer,
     pub(crate) diagnostics: Diagnostics,
     pub(crate) listeners: HashMap<CqId, Listeners>,
@@ -47,14 +47,17 @@ pub(crate) struct Engine {
 impl Engine {
     pub(crate) fn new(config: &Config) -> Result<Self> {
         let diagnostics = Diagnostics::new(config)?;
-        let link = Link::open(config)?;
+        let link = link::open(config)?;
         let mut seed = [0; 16];
         getrandom::fill(&mut seed).cannot("get random bytes")?;
 
         let mut settings =
-            softib_transport::Config::new(link.info.interface.addr, u128::from_ne_bytes(seed));
-        settings.mtu = link.info.mtu;
+            softib_transport::Config::new(link.info().interface.addr, u128::from_ne_bytes(seed));
+        settings.mtu = link.info().mtu;
         settings.limits = config.profile.limits;
+        if let Some(seat) = link.info().seat {
+            settings.qp_numbers = seat.qp_numbers();
+        }
         settings.strict = config.strict;
         settings.probe = config.probe;
         settings.ack_delay = if config.coalesce { ACK_DELAY } else { Duration::ZERO };
@@ -63,7 +66,7 @@ impl Engine {
         settings.timeout_scale = config.timeout_scale.max(1);
         // Linux frees buffer space a quarter at a time. The rest is for the peer's requests and
         // for the responses to ours, in halves; the peer's buffer is taken to be like this one.
-        let window = (link.info.receive_buffer as u64 * 3 / 8).min(MAX_WINDOW);
+        let window = (link.info().receive_buffer as u64 * 3 / 8).min(MAX_WINDOW);
         settings.window = config.window.then_some(window);
 
         let adapter = Adapter::new(settings);
@@ -106,8 +109,9 @@ impl Engine {
     /// Takes in a batch of packets, runs the timers, and sends. Says whether anything arrived.
     pub(crate) fn step(&mut self, now: Instant) -> bool {
         let Self { adapter, faults, .. } = self;
-        let received =
-            self.link.receive(|envelope, packet| faults.receive(now, adapter, envelope, packet));
+        let received = self
+            .link
+            .receive(now, &mut |envelope, packet| faults.receive(now, adapter, envelope, packet));
         let delivered = faults.deliver(now, adapter);
         // After a stall, the answers that a timer is waiting for may be in the socket already.
         if received == Received::Some && self.backlogged_steps < MAX_BACKLOGGED_STEPS {
@@ -123,8 +127,8 @@ impl Engine {
     /// Sends what the transport has to send, and then delivers its events.
     pub(crate) fn transmit(&mut self, now: Instant) {
         for _ in 0..FLUSHES_PER_STEP {
-            self.faults.transmit(now, &mut self.adapter, &mut self.link);
-            self.link.flush();
+            self.faults.transmit(now, &mut self.adapter, &mut *self.link);
+            self.link.flush(now);
             if self.next_transmit().is_none_or(|at| at > now) {
                 break;
             }
@@ -141,7 +145,8 @@ impl Engine {
     /// When a step is next needed even if no packet arrives.
     pub(crate) fn deadline(&self) -> Option<Instant> {
         let held = self.faults.next_delivery();
-        let timers = [self.adapter.poll_timeout(), self.diagnostics.deadline()];
+        let timers =
+            [self.adapter.poll_timeout(), self.diagnostics.deadline(), self.link.deadline()];
         [self.next_transmit(), held].into_iter().chain(timers).flatten().min()
     }
 
@@ -157,7 +162,7 @@ impl Engine {
             self.transmit(now);
         }
         let counters = self.counters();
-        self.diagnostics.finish(&self.adapter, &self.link, &counters);
+        self.diagnostics.finish(&self.adapter, &*self.link, &counters);
     }
 
     /// Takes a completion, which is when a strict adapter finds that a buffer has changed.
@@ -170,7 +175,7 @@ impl Engine {
 
     /// Tells of whatever has gone wrong since the last call.
     pub(crate) fn explain(&mut self, now: Instant) {
-        self.diagnostics.update(now, &mut self.adapter, &self.link);
+        self.diagnostics.update(now, &mut self.adapter, &*self.link);
     }
 
     fn next_transmit(&self) -> Option<Instant> {

@@ -55,8 +55,16 @@ pub enum Error {
          or none to stay on loopback"
     )]
     ForeignAddress(IpAddr),
-    #[error("another process has bound UDP {0}; stop it, or give this device another address")]
+    #[error(
+        "another process has bound UDP {0}, and is not a softib of this user's that was given the \
+         address too; stop it, or give this device another address"
+    )]
     AddressTaken(SocketAddr),
+    #[error("256 devices share {0} already, and no more can; give this one another address")]
+    AddressFull(IpAddr),
+    /// An Ethernet link cannot be had.
+    #[error("{0}")]
+    Link(String),
     #[error(
         "UDP port {0} is held on every address, as the kernel's rdma_rxe holds it; \
          give both ends another with --port or SOFTIB_PORT"
@@ -76,7 +84,9 @@ impl From<Error> for io::Error {
             Error::Closed => io::ErrorKind::NotConnected,
             Error::Failed(_) => io::ErrorKind::ConnectionAborted,
             Error::ForeignAddress(_) => io::ErrorKind::AddrNotAvailable,
-            Error::AddressTaken(_) | Error::PortTaken(_) => io::ErrorKind::AddrInUse,
+            Error::AddressTaken(_) | Error::AddressFull(_) | Error::PortTaken(_) => {
+                io::ErrorKind::AddrInUse
+            }
             _ => io::ErrorKind::InvalidInput,
         };
         Self::new(kind, error)

@@ -2,6 +2,7 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
+use nix::ifaddrs::InterfaceAddress;
 use nix::net::if_::{InterfaceFlags, if_nametoindex};
 
 use crate::error::IoContext;
@@ -33,18 +34,28 @@ impl Interface {
 /// Every IP address of every interface.
 pub fn interfaces() -> Result<Vec<Interface>> {
     let entries = nix::ifaddrs::getifaddrs().cannot("list the network interfaces")?;
-    let describe = |entry: nix::ifaddrs::InterfaceAddress| {
+    let with_its_address = |entry: InterfaceAddress| {
         let address = entry.address?;
         let v4 = address.as_sockaddr_in().map(|v4| IpAddr::from(v4.ip()));
-        Some(Interface {
-            addr: v4.or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))?,
-            index: if_nametoindex(entry.interface_name.as_str()).ok()?,
-            mtu: sys::interface_mtu(&entry.interface_name).ok()?,
-            up: entry.flags.contains(InterfaceFlags::IFF_UP),
-            name: entry.interface_name,
-        })
+        describe(entry, v4.or_else(|| Some(address.as_sockaddr_in6()?.ip().into()))?)
     };
-    Ok(entries.filter_map(describe).collect())
+    Ok(entries.filter_map(with_its_address).collect())
+}
+
+/// The interface called `name`, as it is to a device that brings `addr` to it.
+pub(crate) fn interface_named(name: &str, addr: IpAddr) -> Option<Interface> {
+    let entry = nix::ifaddrs::getifaddrs().ok()?.find(|entry| entry.interface_name == name)?;
+    describe(entry, addr)
+}
+
+fn describe(entry: InterfaceAddress, addr: IpAddr) -> Option<Interface> {
+    Some(Interface {
+        addr,
+        index: if_nametoindex(entry.interface_name.as_str()).ok()?,
+        mtu: sys::interface_mtu(&entry.interface_name).ok()?,
+        up: entry.flags.contains(InterfaceFlags::IFF_UP),
+        name: entry.interface_name,
+    })
 }
 
 /// A UDP socket of any process in this network namespace.

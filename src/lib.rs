@@ -25,7 +25,7 @@ pub use config::Config;
 pub use connection::{Connection, Listener, Message, Queues, Socket, connect};
 pub use device::Device;
 pub use error::{Error, Result};
-pub use link::LinkInfo;
+pub use link::{LinkInfo, LinkSpec, ParseLinkError};
 pub use output_path::OutputPath;
 #[cfg(feature = "profiles")]
 pub use profile::ProfileError;

@@ -32,12 +32,16 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     for interface in host::interfaces()? {
         address(&mut report, &interface);
     }
-    report.heading(format_args!("UDP port {}", config.port));
-    port(&mut report, &config);
+    if config.link.is_udp() {
+        report.heading(format_args!("UDP port {}", config.port));
+        port(&mut report, &config);
+    }
 
     report.heading("Device");
     if let Some(link) = device(&mut report, &config) {
-        offloads(&mut report, &config, &link);
+        if config.link.is_udp() {
+            offloads(&mut report, &config, &link);
+        }
         buffers(&mut report, &link);
     }
     report.heading("Libraries");
@@ -127,7 +131,7 @@ fn device(report: &mut Report, config: &Config) -> Option<LinkInfo> {
         Err(error) => {
             report.fail(error);
             let mut anywhere = config.clone();
-            (anywhere.addr, anywhere.port) = (None, 0);
+            (anywhere.addr, anywhere.link, anywhere.port) = Default::default();
             return Some(Device::with_config(anywhere).ok()?.link().clone());
         }
     };

@@ -4,7 +4,7 @@ use std::ffi::OsString;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
-use softib::Faults;
+use softib::{Faults, LinkSpec};
 
 const FAULT_HELP: &str = "\
 Make things go wrong; may be repeated [env: SOFTIB_FAULT]
@@ -37,6 +37,11 @@ pub struct DeviceOptions {
     /// otherwise each process takes a loopback address of its own [env: SOFTIB_ADDR]
     #[arg(long, value_name = "IP")]
     pub addr: Option<IpAddr>,
+
+    /// Be a host of its own on an Ethernet, at --addr: raw:INTERFACE or tap:NAME, and then any of
+    /// ,vlan=N ,priority=N ,gateway=IP ,prefix=N ,mac=MAC [default: udp] [env: SOFTIB_LINK]
+    #[arg(long, value_name = "SPEC")]
+    pub link: Option<LinkSpec>,
 
     /// The UDP port of the device and its peers [default: 4791] [env: SOFTIB_PORT]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..))]
@@ -139,6 +144,7 @@ impl DeviceOptions {
         let rules: Vec<_> = self.fault.iter().map(Faults::to_string).collect();
         [
             ("SOFTIB_ADDR", self.addr.map(|addr| addr.to_string())),
+            ("SOFTIB_LINK", self.link.as_ref().map(LinkSpec::to_string)),
             ("SOFTIB_PORT", self.port.map(|port| port.to_string())),
             ("SOFTIB_TIMEOUT_SCALE", self.timeout_scale.map(|scale| scale.to_string())),
             ("SOFTIB_GSO", self.no_gso.then(|| "0".into())),

@@ -13,7 +13,7 @@ use softib_wire::cm::PortSpace;
 use super::poller::Token;
 use super::rendezvous::{Family, Name, Scope};
 use super::table::{Entry, Key, Phase, Table};
-use super::{Error, Options, host};
+use super::{Error, Options};
 
 const FIRST_EPHEMERAL: u16 = 32768;
 
@@ -45,7 +45,7 @@ impl Table {
         if binding.is_some() {
             return Err(Error::WrongState { call: "bind", state: "is bound already" });
         }
-        check_own(address)?;
+        self.check_own(address)?;
         let mut binding = match address.port() {
             0 => self.claim_any_port(space, address, options)?,
             _ => Binding {
@@ -94,12 +94,12 @@ impl Table {
         if peer.ip().is_unspecified() {
             peer.set_ip(localhost_like(peer.ip()));
         }
-        let on_this_host = host::owns(peer.ip())?;
+        let on_this_host = self.local.owns(peer.ip())?;
         let source_ip = self.source_for(peer.ip(), on_this_host)?;
         if bound.is_none() && source.port() != 0 {
             self.bind(key, source)?;
         } else if bound.is_none() {
-            check_own(source)?;
+            self.check_own(source)?;
             // No request will come to this port, so nobody need find it by name.
             let address = with_port(source, self.take_ephemeral_port()?);
             self.entry(key).binding =
@@ -224,6 +224,11 @@ impl Table {
         })
     }
 
+    fn check_own(&self, address: SocketAddr) -> Result<(), Error> {
+        let own = address.ip().to_canonical().is_unspecified() || self.local.owns(address.ip())?;
+        if own { Ok(()) } else { Err(Error::ForeignAddress(address.ip())) }
+    }
+
     fn scopes(&self, ip: IpAddr, options: Options) -> Vec<Scope> {
         let (ip, device) = (ip.to_canonical(), self.local.address);
         if !ip.is_unspecified() {
@@ -234,7 +239,8 @@ impl Table {
             return families.iter().copied().map(Scope::Any).collect();
         }
         let own = families.contains(&Family::of(device)).then_some(Scope::Address(device));
-        own.into_iter().chain(families.iter().copied().map(Scope::Spare)).collect()
+        let spares = families.iter().copied().map(Scope::Spare).filter(|_| !self.local.is_own_host);
+        own.into_iter().chain(spares).collect()
     }
 
     fn overlaps_another(&self, space: PortSpace, port: u16, scope: Scope) -> std::io::Result<bool> {
@@ -255,11 +261,6 @@ fn families(wildcard: IpAddr, options: Options) -> &'static [Family] {
         IpAddr::V6(_) if options.ipv6_only => &[Family::V6],
         IpAddr::V6(_) => &[Family::V6, Family::V4],
     }
-}
-
-fn check_own(address: SocketAddr) -> Result<(), Error> {
-    let own = address.ip().to_canonical().is_unspecified() || host::owns(address.ip())?;
-    if own { Ok(()) } else { Err(Error::ForeignAddress(address.ip())) }
 }
 
 fn with_port(mut address: SocketAddr, port: u16) -> SocketAddr {

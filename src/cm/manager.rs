@@ -10,15 +10,17 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use softib_transport::cm::ConnectionManager;
+use softib_wire::cm::ServiceId;
 
-use super::Error;
 use super::poller::Poller;
-use super::rendezvous::{Name, Rendezvous};
+use super::rendezvous::{Name, Occupant, Rendezvous};
 use super::table::Table;
-use crate::Config;
+use super::{Error, host};
+use crate::link::Seat;
 use crate::progress::{Progress, spawn_without_signals};
 use crate::sys::exit::{self, Farewell};
 use crate::sys::fork::Process;
+use crate::{Config, LinkInfo};
 
 /// How long an exit, or a predecessor that is still closing its descriptors, may hold us up.
 const MOMENT: Duration = Duration::from_millis(500);
@@ -49,6 +51,9 @@ pub(super) struct Local {
     progress: Arc<Progress>,
     pub poller: Arc<Poller>,
     pub address: IpAddr,
+    pub seat: Option<Seat>,
+    /// The device is on an Ethernet link, so the host's addresses are not its own.
+    pub is_own_host: bool,
     pub udp_port: u16,
     /// The device was given no address, so it answers to those of the host.
     pub shares_host: bool,
@@ -58,18 +63,22 @@ pub(super) struct Local {
 impl Manager {
     pub(crate) fn start(
         progress: Arc<Progress>,
-        address: IpAddr,
+        link: &LinkInfo,
         config: &Config,
     ) -> Result<Self, Error> {
         let poller = Arc::new(Poller::new()?);
-        let mut rendezvous = Rendezvous::new(address, config.port, poller.clone());
-        hold_device_name(&mut rendezvous, address)?;
+        let (address, seat) = (link.interface.addr, link.seat);
+        let mut rendezvous =
+            Rendezvous::new(Occupant { address, seat }, config.port, poller.clone());
+        hold_device_name(&mut rendezvous, Occupant { address, seat })?;
         let bell = poller.clone();
         progress.lock()?.cm_handler = Some(Box::new(move || bell.wake()));
         let local = Local {
             progress,
             poller: poller.clone(),
             address,
+            seat,
+            is_own_host: !config.link.is_udp(),
             udp_port: config.port,
             shares_host: config.addr.is_none(),
             timeout_scale: config.timeout_scale.max(1),
@@ -89,10 +98,10 @@ impl Manager {
 }
 
 /// The address is ours, but a dying process frees its sockets in no particular order.
-fn hold_device_name(rendezvous: &mut Rendezvous, address: IpAddr) -> io::Result<()> {
+fn hold_device_name(rendezvous: &mut Rendezvous, own: Occupant) -> io::Result<()> {
     let start = Instant::now();
     loop {
-        match rendezvous.hold(Name::Device(address)) {
+        match rendezvous.hold(Name::Device(own)) {
             Err(error) if error.kind() == io::ErrorKind::AddrInUse && start.elapsed() < MOMENT => {
                 std::thread::sleep(Duration::from_millis(1));
             }
@@ -170,6 +179,17 @@ impl Farewell for Signals {
 }
 
 impl Local {
+    /// Whether `ip` is an address of the host that the device is on.
+    pub fn owns(&self, ip: IpAddr) -> Result<bool, Error> {
+        let ip = ip.to_canonical();
+        Ok(if self.is_own_host { ip == self.address || ip.is_loopback() } else { host::owns(ip)? })
+    }
+
+    /// Draws the requests for `service` away from any other devices on the address, or stops that.
+    pub fn set_listening(&self, service: ServiceId, listening: bool) -> Result<(), Error> {
+        Ok(self.progress.lock()?.link.set_listening(service, listening)?)
+    }
+
     /// Calls the transport's connection manager, and sends what that leads to.
     pub fn cm<T>(
         &self,

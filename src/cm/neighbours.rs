@@ -4,14 +4,16 @@ use std::collections::{HashMap, VecDeque};
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 use std::time::{Duration, Instant};
 
+use softib_wire::Qpn;
 use softib_wire::cm::PortSpace;
 
 use super::binding::is_localhost;
 use super::connect::Recipient;
 use super::poller::Token;
-use super::rendezvous::{Family, Name, News, Scope};
+use super::rendezvous::{Family, Name, News, Occupant, Scope};
 use super::table::{Key, Phase, Table};
 use super::{Error, host};
+use crate::link::Seat;
 
 /// How long a stopped process may take to say where it is: as long as it may take over a REQ.
 const SEARCH_TIME: Duration = Duration::from_secs(60);
@@ -22,7 +24,7 @@ const LAST_WORDS: Duration = Duration::from_millis(100);
 #[derive(Default)]
 pub(super) struct Neighbours {
     searches: HashMap<Token, Search>,
-    watches: HashMap<IpAddr, Token>,
+    watches: HashMap<Occupant, Token>,
     /// Watches that have ended, oldest first, and when to tell their connections.
     departures: VecDeque<(Instant, Token)>,
 }
@@ -65,19 +67,29 @@ impl Table {
         Recipient { device: if there { ip } else { own }, address, watch: None }
     }
 
-    /// Watches the device at `address`, if it is another softib device of this host.
-    pub fn watch(&mut self, address: IpAddr) -> Option<Token> {
-        if let Some(&watch) = self.neighbours.watches.get(&address) {
+    /// Watches the device that has the queue pair, if it is another softib device of this host.
+    pub fn watch_owner(&mut self, address: IpAddr, qpn: Qpn) -> Option<Token> {
+        [None, Some(Seat::of(qpn))]
+            .into_iter()
+            .find_map(|seat| self.watch(Occupant { address, seat }))
+    }
+
+    fn watch(&mut self, device: Occupant) -> Option<Token> {
+        if let Some(&watch) = self.neighbours.watches.get(&device) {
             // The address may have passed to a new process before we noticed the old one's end.
             self.serve(watch);
         }
-        if address != self.local.address && !self.neighbours.watches.contains_key(&address) {
-            match self.rendezvous.watch(address) {
-                Ok(watch) => self.neighbours.watches.extend(watch.map(|watch| (address, watch))),
-                Err(error) => tracing::warn!(%address, %error, "a peer's death will go unnoticed"),
+        if !self.is_own(device) && !self.neighbours.watches.contains_key(&device) {
+            match self.rendezvous.watch(device) {
+                Ok(watch) => self.neighbours.watches.extend(watch.map(|watch| (device, watch))),
+                Err(error) => tracing::warn!(?device, %error, "a peer's death will go unnoticed"),
             }
         }
-        self.neighbours.watches.get(&address).copied()
+        self.neighbours.watches.get(&device).copied()
+    }
+
+    fn is_own(&self, Occupant { address, seat }: Occupant) -> bool {
+        (address, seat) == (self.local.address, self.local.seat)
     }
 
     /// Attends to a socket of the rendezvous.
@@ -100,16 +112,17 @@ impl Table {
         }
     }
 
-    fn recipient(&mut self, holder: Option<IpAddr>, address: IpAddr) -> Result<Recipient, Error> {
-        let (own, Some(device)) = (self.local.address, holder) else {
+    fn recipient(&mut self, holder: Option<Occupant>, address: IpAddr) -> Result<Recipient, Error> {
+        let (own, Some(holder @ Occupant { address: device, .. })) = (self.local.address, holder)
+        else {
             return Ok(self.last_resort(address));
         };
         // Any local program can answer, and must not be able to send us off the host.
-        if !can_talk(own, device) || !host::owns(device)? {
+        if !can_talk(own, device) || !self.local.owns(device)? {
             return Err(Error::OutOfReach { device: own, peer: device });
         }
-        let watch = self.watch(device);
-        let alive = watch.is_some() || device == own;
+        let watch = self.watch(holder);
+        let alive = watch.is_some() || self.is_own(holder);
         Ok(if alive { Recipient { device, address, watch } } else { self.last_resort(address) })
     }
 

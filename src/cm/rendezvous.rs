@@ -16,17 +16,36 @@ use softib_wire::cm::PortSpace;
 
 use super::host;
 use super::poller::{Interest, Poller, Token};
+use crate::link::Seat;
 use crate::sys::fork::Private;
 
 /// Something that at most one device of the host holds.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Name {
-    /// Held for as long as the device with this address exists.
-    Device(IpAddr),
+    /// Held for as long as that device exists.
+    Device(Occupant),
     /// A block of ephemeral ports, by its first.
     Ports(u16),
     /// A port on some of the host's addresses.
     Port(PortSpace, u16, Scope),
+}
+
+/// A device of this host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct Occupant {
+    pub address: IpAddr,
+    pub seat: Option<Seat>,
+}
+
+impl Occupant {
+    fn to_bytes(self) -> Vec<u8> {
+        Gid::from(self.address).0.into_iter().chain(self.seat.map(|Seat(seat)| seat)).collect()
+    }
+
+    fn from_bytes(bytes: &[u8]) -> Option<Self> {
+        let (&gid, seat) = bytes.split_first_chunk()?;
+        Some(Self { address: Gid(gid).ip(), seat: seat.first().copied().map(Seat) })
+    }
 }
 
 /// The addresses that a port is bound on.
@@ -52,8 +71,8 @@ impl Family {
 
 /// What a socket's readiness meant.
 pub(super) enum News {
-    /// The address of the holder that was [asked](Rendezvous::ask); none if it left first.
-    Answer(Option<IpAddr>),
+    /// The holder that was [asked](Rendezvous::ask); none if it left first.
+    Answer(Option<Occupant>),
     /// The [watched](Rendezvous::watch) device is gone.
     Departure,
 }
@@ -61,7 +80,7 @@ pub(super) enum News {
 pub(super) struct Rendezvous {
     /// Devices on different UDP ports cannot talk, so each port has its own names.
     udp_port: u16,
-    address: IpAddr,
+    own: Occupant,
     poller: Arc<Poller>,
     sockets: HashMap<Token, (Private<Socket>, Role)>,
 }
@@ -76,8 +95,8 @@ enum Role {
 }
 
 impl Rendezvous {
-    pub fn new(address: IpAddr, udp_port: u16, poller: Arc<Poller>) -> Self {
-        Self { udp_port, address, poller, sockets: HashMap::new() }
+    pub fn new(own: Occupant, udp_port: u16, poller: Arc<Poller>) -> Self {
+        Self { udp_port, own, poller, sockets: HashMap::new() }
     }
 
     /// Holds `name` until the token is released. Fails with `AddrInUse` if another holds it.
@@ -93,9 +112,9 @@ impl Rendezvous {
         self.visit(name)?.map(|socket| self.insert(socket, Role::Question)).transpose()
     }
 
-    /// Watches for the end of the device at `address`, if it is a softib device of this host.
-    pub fn watch(&mut self, address: IpAddr) -> io::Result<Option<Token>> {
-        let socket = self.visit(Name::Device(address))?;
+    /// Watches for the end of `device`, if there is such a softib device.
+    pub fn watch(&mut self, device: Occupant) -> io::Result<Option<Token>> {
+        let socket = self.visit(Name::Device(device))?;
         socket.map(|socket| self.insert(socket, Role::Watch)).transpose()
     }
 
@@ -117,15 +136,15 @@ impl Rendezvous {
     /// Serves a socket that may be ready. A socket that yields news is released.
     pub fn serve(&mut self, token: Token) -> Option<News> {
         let (socket, role) = self.sockets.get(&token)?;
-        let mut gid = Gid::default();
+        let mut answer = [0; 32];
         let news = match role {
             Role::Holder => {
                 self.greet_visitors(token);
                 return None;
             }
-            Role::Question => match (&**socket).read(&mut gid.0) {
+            Role::Question => match (&**socket).read(&mut answer) {
                 Err(error) if error.kind() == ErrorKind::WouldBlock => return None,
-                read => Some(News::Answer((read.ok() == Some(gid.0.len())).then(|| gid.ip()))),
+                read => Some(News::Answer(Occupant::from_bytes(&answer[..read.unwrap_or(0)]))),
             },
             Role::Watch | Role::Visitor if !Poller::has_hung_up(socket.as_fd()) => return None,
             Role::Watch => Some(News::Departure),
@@ -141,7 +160,7 @@ impl Rendezvous {
         {
             // A failure means that the visitor has left, or will see us leave.
             let flags = libc::MSG_NOSIGNAL | libc::MSG_DONTWAIT;
-            if visitor.send_with_flags(&Gid::from(self.address).0, flags).is_ok() {
+            if visitor.send_with_flags(&self.own.to_bytes(), flags).is_ok() {
                 let _ = self.insert(visitor, Role::Visitor);
             }
         }
@@ -169,7 +188,10 @@ impl Rendezvous {
     fn socket_address(&self, name: Name) -> io::Result<SockAddr> {
         let root = self.root();
         let text = match name {
-            Name::Device(address) => format!("{root}/device/{address}"),
+            Name::Device(Occupant { address, seat: None }) => format!("{root}/device/{address}"),
+            Name::Device(Occupant { address, seat: Some(Seat(seat)) }) => {
+                format!("{root}/device/{address}/seat-{seat}")
+            }
             Name::Ports(first) => format!("{root}/ports/{first}"),
             Name::Port(space, port, Scope::Any(family)) => {
                 format!("{root}/{space}/{port}/{family:?}/any")

@@ -172,10 +172,11 @@ impl Table {
             return Err(phase.refuses("listen on"));
         }
         let port = self.bind_to_listen(key)?;
+        let service = ServiceId::new(self.entry(key).space, port);
+        self.local.set_listening(service, true)?;
         let entry = self.entry(key);
         let backlog = if backlog == 0 { protocol::MAX_BACKLOG } else { backlog };
         entry.phase = Phase::Listening { backlog };
-        let service = ServiceId::new(entry.space, port);
         if phase == Phase::Idle {
             self.listeners.entry(service).or_default().push(key);
         }
@@ -194,6 +195,8 @@ impl Table {
             None => {
                 self.listeners.remove(&service);
                 self.local.cm(|cm, _| cm.stop_listening(service));
+                // Only listening can fail.
+                let _ = self.local.set_listening(service, false);
             }
         }
     }
@@ -294,7 +297,7 @@ impl Table {
             options,
             binding: Some(Binding::unclaimed(address)),
             peer: Some(header.source),
-            watch: peer.ok().and_then(|peer| self.watch(peer.ip())),
+            watch: peer.ok().and_then(|peer| self.watch_owner(peer.ip(), offer.qpn)),
             ..Entry::new(space, qp_type)
         };
         let request = self.insert(request);

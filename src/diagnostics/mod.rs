@@ -63,7 +63,7 @@ impl Diagnostics {
 
     /// Deals with what the adapter has reported, and with suspicions whose time has come.
     #[inline]
-    pub(crate) fn update(&mut self, now: Instant, adapter: &mut Adapter, link: &Link) {
+    pub(crate) fn update(&mut self, now: Instant, adapter: &mut Adapter, link: &dyn Link) {
         while let Some(report) = adapter.poll_report() {
             if self.is_mistake(now, &report, adapter) {
                 self.tell(&report, adapter, link);
@@ -82,7 +82,7 @@ impl Diagnostics {
     }
 
     /// A queue pair is about to be destroyed.
-    pub(crate) fn retire(&mut self, qpn: Qpn, adapter: &Adapter, link: &Link) {
+    pub(crate) fn retire(&mut self, qpn: Qpn, adapter: &Adapter, link: &dyn Link) {
         RETIRED.insert(qpn);
         for report in self.suspicions.close(qpn, adapter) {
             self.tell(&report, adapter, link);
@@ -93,13 +93,13 @@ impl Diagnostics {
     }
 
     /// The device is closing, or its process is exiting.
-    pub(crate) fn finish(&mut self, adapter: &Adapter, link: &Link, counters: &Counters) {
+    pub(crate) fn finish(&mut self, adapter: &Adapter, link: &dyn Link, counters: &Counters) {
         if std::mem::replace(&mut self.finished, true) {
             return;
         }
         adapter.queue_pairs().into_iter().for_each(|qpn| self.retire(qpn, adapter, link));
         if let Some(stats) = self.stats.take() {
-            stats.finish(link.info.interface.addr, counters);
+            stats.finish(link.info().interface.addr, counters);
         }
         if let Some(summary) = self.limiter.summary() {
             self.say(summary, !self.quiet);
@@ -140,7 +140,7 @@ impl Diagnostics {
     }
 
     #[cold]
-    fn tell(&mut self, report: &Report, adapter: &Adapter, link: &Link) {
+    fn tell(&mut self, report: &Report, adapter: &Adapter, link: &dyn Link) {
         let is_violation = self.strict
             && matches!(report.incident, Incident::Misuse(_) | Incident::CqOverrun { .. });
         if is_violation {

@@ -8,7 +8,7 @@ use softib_wire::NakCode;
 
 use crate::link::Link;
 
-pub(super) fn explain(report: &Report, adapter: &Adapter, link: &Link) -> String {
+pub(super) fn explain(report: &Report, adapter: &Adapter, link: &dyn Link) -> String {
     let qp = report.qpn.and_then(|qpn| adapter.query_qp(qpn).ok());
     let qp_type = qp.map_or(QpType::Rc, |qp| qp.spec.qp_type);
     let fix = match report.incident {
@@ -173,7 +173,7 @@ fn for_failure(failure: Failure, kind: WorkKind, qp_type: QpType) -> &'static st
 }
 
 /// Why a peer has not answered, as far as this end can tell.
-fn for_silence(report: &Report, heard: Heard, adapter: &Adapter, link: &Link) -> String {
+fn for_silence(report: &Report, heard: Heard, adapter: &Adapter, link: &dyn Link) -> String {
     let counters = report.qpn.and_then(|qpn| adapter.qp_counters(qpn).ok());
     let has_sent_anything = counters.is_some_and(|counters| counters.packets_received > 0);
     let history = match heard {
@@ -188,7 +188,7 @@ fn for_silence(report: &Report, heard: Heard, adapter: &Adapter, link: &Link) ->
                 Heard::Answers => "its process has exited or closed the device",
                 _ => "check the GID, that the peer is running, and that both use one --port",
             };
-            let port = link.info.port;
+            let port = link.info().port;
             format!(
                 "{history}, and nothing listens on UDP {port} there (ICMP port unreachable): {fix}"
             )

@@ -4,7 +4,7 @@
 //! the program can see what they did. Any number of devices may share a file. They agree by locks
 //! on single bytes of it, which the kernel lifts when a process dies.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::{self, Write};
@@ -27,6 +27,7 @@ const WRITING: i64 = 0;
 /// From here on, each device holds a byte that follows from its address for as long as it is open.
 const DEVICES: i64 = 1;
 const PEERS_KEPT: usize = 4096;
+const OWN_PACKETS_KEPT: usize = 4096;
 
 pub(super) struct Capture {
     /// `None` once a write has failed.
@@ -38,6 +39,8 @@ pub(super) struct Capture {
     records: Vec<u8>,
     /// Whether each peer writes to this file too.
     peers: HashMap<IpAddr, bool>,
+    /// The ICRCs of the latest packets to its own address, where other devices may send from too.
+    own_packets: VecDeque<[u8; 4]>,
 }
 
 /// Checks that captures can be written to `pattern`, and empties the file if it is not in use.
@@ -66,11 +69,20 @@ impl Capture {
             Ok(file)
         };
         let file = Some(start().map_err(|cause| Error::Capture { path: path.clone(), cause })?);
-        let (checked, peers) = (FILE_HEADER.len() as u64, HashMap::from([(local.ip(), true)]));
-        Ok(Some(Self { file, path, local, checked, records: Vec::new(), peers }))
+        let (checked, (records, peers, own_packets)) =
+            (FILE_HEADER.len() as u64, Default::default());
+        Ok(Some(Self { file, path, local, checked, records, peers, own_packets }))
     }
 
     pub(super) fn sent(&mut self, envelope: &Envelope, datagram: &[u8]) {
+        if envelope.dst() == self.local.ip() || envelope.dst().is_multicast() {
+            self.own_packets.extend(datagram.last_chunk::<4>());
+            self.own_packets.drain(..self.own_packets.len().saturating_sub(OWN_PACKETS_KEPT));
+        }
+        self.record(envelope, datagram);
+    }
+
+    fn record(&mut self, envelope: &Envelope, datagram: &[u8]) {
         if self.file.is_some() {
             let time = SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default();
             pcap::append(&mut self.records, time, envelope, datagram);
@@ -85,8 +97,12 @@ impl Capture {
         }
         let peer = SocketAddr::new(envelope.src(), self.local.port());
         let shares = || is_locked(file, byte_of(peer), 1).unwrap_or(false);
-        if !*self.peers.entry(peer.ip()).or_insert_with(shares) {
-            self.sent(envelope, datagram);
+        let is_recorded = match peer == self.local {
+            true => self.own_packets.iter().rev().any(|icrc| datagram.ends_with(icrc)) || shares(),
+            false => *self.peers.entry(peer.ip()).or_insert_with(shares),
+        };
+        if !is_recorded {
+            self.record(envelope, datagram);
         }
     }
 

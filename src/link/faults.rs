@@ -70,9 +70,9 @@ impl FaultLayer {
 
     /// Fills `link` with the outgoing packets whose time has come, and with new ones of `adapter`.
     #[inline]
-    pub(crate) fn transmit(&mut self, now: Instant, adapter: &mut Adapter, link: &mut Link) {
+    pub(crate) fn transmit(&mut self, now: Instant, adapter: &mut Adapter, link: &mut dyn Link) {
         if self.outgoing.is_idle() {
-            return adapter.poll_transmit(now, link.sink());
+            return adapter.poll_transmit(now, link);
         }
         let mut intake = Intake { layer: self, link, now, sender: QpTag::MANAGEMENT, room: BURST };
         intake.release();
@@ -139,7 +139,7 @@ fn hand_over(
 /// The sink that the transport sees while there are rules.
 struct Intake<'a> {
     layer: &'a mut FaultLayer,
-    link: &'a mut Link,
+    link: &'a mut dyn Link,
     now: Instant,
     sender: QpTag,
     room: u32,
@@ -147,12 +147,12 @@ struct Intake<'a> {
 
 impl Intake<'_> {
     fn release(&mut self) {
-        while self.link.outbox.has_room()
+        while self.link.has_room()
             && let Some(((route, packet), damage)) =
                 self.layer.outgoing.pop(self.layer.horizon(self.now))
         {
-            self.link.outbox.reserve(packet.len()).copy_from_slice(&packet);
-            self.link.outbox.commit_damaged(&route, packet.len(), damage);
+            self.link.reserve(packet.len()).copy_from_slice(&packet);
+            self.link.commit_damaged(&route, packet.len(), damage);
         }
     }
 }
@@ -160,26 +160,26 @@ impl Intake<'_> {
 impl Sink for Intake<'_> {
     fn has_room(&self) -> bool {
         self.room > 0
-            && self.link.outbox.has_room()
+            && self.link.has_room()
             && self.layer.ready_at(LEAD) <= self.layer.horizon(self.now)
     }
 
     fn reserve(&mut self, len: usize) -> &mut [u8] {
-        self.link.outbox.reserve(len)
+        self.link.reserve(len)
     }
 
     fn commit(&mut self, route: &Route, len: usize) {
-        let packet = &*self.link.outbox.reserve(len);
+        let packet = &*self.link.reserve(len);
         let passage = Passage { packet, peer: route.dst, qp: self.sender };
         match self.layer.outgoing.offer(self.now, passage, || (*route, packet.to_vec())) {
-            Some(damage) => self.link.outbox.commit_damaged(route, len, damage),
+            Some(damage) => self.link.commit_damaged(route, len, damage),
             None => self.release(),
         }
         self.room = self.room.saturating_sub(1);
     }
 
     fn admit(&mut self, dst: IpAddr, cost: u64) -> bool {
-        self.link.outbox.admit(dst, cost)
+        self.link.admit(dst, cost)
     }
 
     fn set_sender(&mut self, qp: QpTag) {

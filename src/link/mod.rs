@@ -1,34 +1,25 @@
-//! The link: RoCEv2 on an unprivileged UDP socket.
+//! Links: what carries the transport's packets, and adds and checks their ICRC.
 
-mod bounces;
 pub(crate) mod capture;
+mod ethernet;
 pub(crate) mod faults;
-mod outbox;
-mod pacer;
-mod socket;
-#[cfg(test)]
-mod tests;
+mod spec;
+mod udp;
 
-use std::collections::HashMap;
 use std::io;
-use std::net::{IpAddr, SocketAddr};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
+use std::net::IpAddr;
+use std::os::fd::AsFd;
 use std::sync::Arc;
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use socket2::Socket;
-use softib_transport::Sink;
+use softib_sim::Damage;
+use softib_transport::{Instant, Route, Sink};
+use softib_wire::cm::ServiceId;
 use softib_wire::{Envelope, Mtu, icrc};
 
-use self::bounces::Bounces;
-use self::capture::Capture;
-use self::outbox::Outbox;
-use self::pacer::Pacer;
-use crate::error::IoContext;
+pub use self::spec::{LinkSpec, ParseLinkError};
+pub(crate) use self::udp::Seat;
 use crate::host::Interface;
-use crate::sys::fork::Private;
-use crate::sys::messages::{RECEIVE_BATCH, Receiver};
-use crate::{Config, Error, Result, sys};
+use crate::{Config, Error, Result};
 
 /// What a device's link turned out to be.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -46,23 +37,17 @@ pub struct LinkInfo {
     pub gro: bool,
     /// The size of the socket's receive buffer.
     pub receive_buffer: usize,
+    /// Its place among the devices on its address, if others may join it there.
+    pub(crate) seat: Option<Seat>,
 }
 
 /// The descriptors that show when a link has work, to be waited on without the device's lock.
+#[derive(Clone)]
 pub(crate) struct Descriptors {
-    socket: Private<Socket>,
-    /// Holds the sockets of the multicast groups.
-    groups: Epoll,
-}
-
-impl Descriptors {
-    pub(crate) fn socket(&self) -> BorrowedFd<'_> {
-        self.socket.as_fd()
-    }
-
-    pub(crate) fn groups(&self) -> BorrowedFd<'_> {
-        self.groups.0.as_fd()
-    }
+    /// What packets are sent on.
+    pub(crate) main: Arc<dyn AsFd + Send + Sync>,
+    /// Readable when there is anything else to receive.
+    pub(crate) others: Option<Arc<dyn AsFd + Send + Sync>>,
 }
 
 /// How much one call of [`Link::receive`] found.
@@ -74,158 +59,66 @@ pub(crate) enum Received {
     Some,
 }
 
-pub(crate) struct Link {
-    pub(crate) info: LinkInfo,
-    pub(crate) descriptors: Arc<Descriptors>,
-    groups: HashMap<RawFd, (IpAddr, Private<Socket>)>,
-    receiver: Receiver,
-    outbox: Outbox,
-}
+/// Takes a datagram, with the outcome of its ICRC check.
+pub(crate) type Deliver<'a> = dyn FnMut(&Envelope, Result<&[u8], icrc::Error>) + 'a;
 
-impl Link {
-    pub(crate) fn open(config: &Config) -> Result<Self> {
-        let (socket, interface) = socket::claim(config)?;
-        let too_narrow =
-            || Error::LinkTooNarrow { interface: interface.name.clone(), mtu: interface.mtu };
-        let granted = |option, value| {
-            config.gso && sys::set_option(&socket, libc::SOL_UDP, option, value).is_ok()
-        };
-        let info = LinkInfo {
-            port: config.port,
-            mtu: Mtu::fitting(interface.mtu).ok_or_else(too_narrow)?.min(config.profile.max_mtu),
-            gso: granted(libc::UDP_SEGMENT, 0),
-            gro: granted(libc::UDP_GRO, 1),
-            receive_buffer: socket.recv_buffer_size().cannot("set up the UDP socket")?,
-            interface,
-        };
-        let groups =
-            Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC).cannot("make an epoll descriptor")?;
-        let local = (info.interface.addr, info.port).into();
-        let pacer = Pacer::new(info.port, info.receive_buffer);
-        let mut outbox = Outbox::new(local, info.interface.index, info.gso, pacer);
-        outbox.capture = Capture::start(config, local)?;
-        Ok(Self {
-            descriptors: Arc::new(Descriptors { socket, groups }),
-            groups: HashMap::new(),
-            receiver: Receiver::new(),
-            outbox,
-            info,
-        })
+/// Outgoing packets wait in its [`Sink`] for [`flush`](Self::flush).
+pub(crate) trait Link: Sink + Send {
+    fn info(&self) -> &LinkInfo;
+
+    fn descriptors(&self) -> Descriptors;
+
+    /// Hands each datagram of one batch to `deliver`.
+    fn receive(&mut self, now: Instant, deliver: &mut Deliver<'_>) -> Received;
+
+    /// Like [`Sink::commit`], for a packet that fault rules may have marked or corrupted.
+    fn commit_damaged(&mut self, route: &Route, len: usize, damage: Damage);
+
+    fn flush(&mut self, now: Instant);
+
+    /// Whether the last flush left packets waiting for the kernel to take more.
+    fn is_blocked(&self) -> bool;
+
+    /// When it next has to receive and flush, even if no descriptor says so.
+    fn deadline(&self) -> Option<Instant> {
+        None
     }
 
-    /// Hands each datagram of one batch to `deliver`, with the outcome of its ICRC check.
-    pub(crate) fn receive(
-        &mut self,
-        mut deliver: impl FnMut(&Envelope, Result<&[u8], icrc::Error>),
-    ) -> Received {
-        let (local, port) = (self.info.interface.addr, self.info.port);
-        let Descriptors { socket, groups } = &*self.descriptors;
-        let Outbox { capture, bounces, .. } = &mut self.outbox;
-        let mut deliver = |envelope: &Envelope, datagram: &[u8], checked: Result<&[u8], _>| {
-            if let Some(capture) = capture {
-                capture.received(envelope, datagram);
-            }
-            deliver(envelope, checked);
-        };
-        let mut received =
-            receive_from(&mut self.receiver, socket, (local, port).into(), bounces, &mut deliver);
-        if !self.groups.is_empty() {
-            let mut events = [EpollEvent::empty(); RECEIVE_BATCH];
-            let ready = groups.wait(&mut events, EpollTimeout::ZERO).unwrap_or(0);
-            for (group, socket) in
-                events[..ready].iter().filter_map(|e| self.groups.get(&(e.data() as RawFd)))
-            {
-                let dst = (*group, port).into();
-                received = received.max(receive_from(
-                    &mut self.receiver,
-                    socket,
-                    dst,
-                    bounces,
-                    &mut deliver,
-                ));
-            }
-        }
-        if let Some(capture) = &mut self.outbox.capture {
-            capture.flush();
-        }
-        received
-    }
+    /// How many packets it could not send.
+    fn unsent(&self) -> u64;
 
-    /// Where outgoing packets wait for [`flush`](Self::flush).
-    pub(crate) fn sink(&mut self) -> &mut dyn Sink {
-        &mut self.outbox
-    }
-
-    pub(crate) fn flush(&mut self) {
-        self.outbox.flush(&self.descriptors.socket);
-    }
-
-    /// Whether the last flush left packets waiting for the socket to take more.
-    pub(crate) fn is_blocked(&self) -> bool {
-        !self.outbox.is_empty()
-    }
-
-    /// How many packets the kernel has refused to send.
-    pub(crate) fn unsent(&self) -> u64 {
-        self.outbox.unsent
-    }
-
-    /// Takes the errors that the socket has queued.
-    pub(crate) fn collect_bounces(&mut self) {
-        self.outbox.bounces.collect(&self.descriptors.socket);
-    }
+    /// Takes the errors that the main descriptor has queued. Says no if it will always have some.
+    fn clear_errors(&mut self) -> bool;
 
     /// Why packets did not reach `peer`, if the network has said so since it was last heard from.
-    pub(crate) fn bounce(&self, peer: IpAddr) -> Option<io::Error> {
-        self.outbox.bounces.latest(peer)
-    }
+    fn bounce(&self, peer: IpAddr) -> Option<io::Error>;
 
     /// Starts to receive a multicast group, unless it does already.
-    pub(crate) fn join(&mut self, group: IpAddr) -> Result<()> {
-        if self.groups.values().any(|(joined, _)| *joined == group) {
-            return Ok(());
-        }
-        let LinkInfo { interface, port, receive_buffer, .. } = &self.info;
-        let action = "join the multicast group";
-        let socket = socket::join(group, *port, interface.index, *receive_buffer).cannot(action)?;
-        let readable = EpollEvent::new(EpollFlags::EPOLLIN, socket.as_raw_fd() as u64);
-        self.descriptors.groups.add(&*socket, readable).cannot(action)?;
-        self.groups.insert(socket.as_raw_fd(), (group, socket));
-        Ok(())
-    }
+    fn join(&mut self, group: IpAddr) -> Result<()>;
 
-    pub(crate) fn leave(&mut self, group: IpAddr) {
-        self.groups.retain(|_, (joined, _)| *joined != group);
+    fn leave(&mut self, group: IpAddr);
+
+    /// Says whether connection requests for `service` are this device's, of those on its address.
+    fn set_listening(&mut self, service: ServiceId, listening: bool) -> io::Result<()> {
+        let _ = (service, listening);
+        Ok(())
     }
 }
 
-fn receive_from(
-    receiver: &mut Receiver,
-    socket: &Socket,
-    dst: SocketAddr,
-    bounces: &mut Bounces,
-    deliver: &mut impl FnMut(&Envelope, &[u8], Result<&[u8], icrc::Error>),
-) -> Received {
-    let (messages, more) = match receiver.receive(socket) {
-        Ok(messages) => messages,
-        Err(error) if error.kind() == io::ErrorKind::WouldBlock => return Received::Nothing,
-        // An ICMP error came first, and packets may be waiting behind it.
-        Err(_) if bounces.collect(socket) => return Received::Some,
-        Err(_) => return Received::Nothing,
-    };
-    for message in messages {
-        bounces.forget(message.peer.ip());
-        let Some(mut envelope) = Envelope::between(message.peer, dst) else { continue };
-        (envelope.traffic_class, envelope.hop_limit) = (message.traffic_class, message.hop_limit);
-        if message.bytes.is_empty() {
-            deliver(&envelope, message.bytes, icrc::verify(&envelope, message.bytes));
-        }
-        for (place, datagram) in message.bytes.chunks(message.segment_len.max(1)).enumerate() {
-            // From another softib, the ID is the place in the batch. Any other is solved for.
-            let mut envelope = envelope.with_id(place as u16);
-            let checked = icrc::verify_recovering_id(&mut envelope, datagram);
-            deliver(&envelope, datagram, checked);
-        }
-    }
-    if more { Received::Some } else { Received::All }
+pub(crate) fn open(config: &Config) -> Result<Box<dyn Link>> {
+    Ok(match &config.link.ethernet {
+        None => Box::new(udp::Udp::open(config)?),
+        Some(spec) => Box::new(ethernet::Ethernet::open(config, spec)?),
+    })
+}
+
+fn active_mtu(interface: &Interface, config: &Config) -> Result<Mtu> {
+    let too_narrow =
+        || Error::LinkTooNarrow { interface: interface.name.clone(), mtu: interface.mtu };
+    Ok(Mtu::fitting(interface.mtu).ok_or_else(too_narrow)?.min(config.profile.max_mtu))
+}
+
+/// Linux doubles the buffer size that it is asked for.
+fn before_doubling(bytes: usize) -> usize {
+    (bytes / 2).min(i32::MAX as usize)
 }

@@ -30,7 +30,7 @@ const COURTESY: u32 = 16;
 
 pub(super) struct Background {
     shared: Arc<Shared>,
-    descriptors: Arc<Descriptors>,
+    descriptors: Descriptors,
     duty: Duration,
     on_duty_until: Instant,
     /// When packets were last found, and whether that was soon after the time before.
@@ -39,10 +39,11 @@ pub(super) struct Background {
     no_spin_until: Instant,
     /// The socket has errors queued, which would end every wait until they are taken.
     has_errors: bool,
+    link_is_gone: bool,
 }
 
 impl Background {
-    pub(super) fn new(shared: Arc<Shared>, descriptors: Arc<Descriptors>) -> Self {
+    pub(super) fn new(shared: Arc<Shared>, descriptors: Descriptors) -> Self {
         Self {
             shared,
             descriptors,
@@ -52,6 +53,7 @@ impl Background {
             streaming: false,
             no_spin_until: Instant::ZERO,
             has_errors: false,
+            link_is_gone: false,
         }
     }
 
@@ -61,8 +63,8 @@ impl Background {
 
             let mut state = self.shared.lock();
             let now = self.shared.now();
-            if std::mem::take(&mut self.has_errors) {
-                state.engine.link.collect_bounces();
+            if std::mem::take(&mut self.has_errors) && !state.engine.link.clear_errors() {
+                self.link_is_gone = true;
             }
             let had_unsent = state.engine.adapter.wants_to_transmit();
             let arrived = state.engine.step(now);
@@ -134,10 +136,17 @@ impl Background {
             return;
         }
         let writable = if plan.blocked { PollFlags::POLLOUT } else { PollFlags::empty() };
+        let Descriptors { main, others } = &self.descriptors;
+        // In the place of a descriptor that is not there, it waits for the bell once more.
+        let bell = || PollFd::new(self.shared.bell.as_fd(), PollFlags::POLLIN);
         let mut descriptors = [
-            PollFd::new(self.shared.bell.as_fd(), PollFlags::POLLIN),
-            PollFd::new(self.descriptors.socket(), PollFlags::POLLIN | writable),
-            PollFd::new(self.descriptors.groups(), PollFlags::POLLIN),
+            bell(),
+            if self.link_is_gone {
+                bell()
+            } else {
+                PollFd::new(main.as_fd(), PollFlags::POLLIN | writable)
+            },
+            others.as_ref().map_or_else(bell, |fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN)),
         ];
         self.wait(&mut descriptors, plan.deadline.map(|deadline| deadline - self.shared.now()));
         self.has_errors =

@@ -84,7 +84,7 @@ impl Plan {
 
 impl Progress {
     pub(crate) fn start(engine: Engine, coalesce: bool) -> Result<Self> {
-        let descriptors = engine.link.descriptors.clone();
+        let descriptors = engine.link.descriptors();
         let bell = EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK);
         let shared = Arc::new(Shared {
             state: Mutex::new(State {

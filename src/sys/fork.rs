@@ -7,7 +7,7 @@
 use std::cell::Cell;
 use std::io;
 use std::ops::Deref;
-use std::os::fd::{AsRawFd, RawFd};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, RawFd};
 use std::sync::atomic::{AtomicU32, Ordering};
 use std::sync::{Mutex, MutexGuard, Once, PoisonError};
 
@@ -47,6 +47,12 @@ impl<T: AsRawFd> Deref for Private<T> {
 
     fn deref(&self) -> &T {
         self.0.as_ref().expect("the descriptor is taken only when it is dropped")
+    }
+}
+
+impl<T: AsRawFd + AsFd> AsFd for Private<T> {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        (**self).as_fd()
     }
 }
 

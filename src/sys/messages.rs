@@ -109,7 +109,7 @@ impl Sender {
 /// # Safety
 ///
 /// The first `count` of `headers` are valid for the system call `number`.
-unsafe fn call(
+pub(super) unsafe fn call(
     number: libc::c_long,
     socket: &Socket,
     headers: *mut libc::mmsghdr,

@@ -3,7 +3,9 @@
 #![allow(unsafe_code)]
 
 pub(crate) mod exit;
+pub(crate) mod filter;
 pub(crate) mod fork;
+pub(crate) mod frames;
 pub(crate) mod messages;
 pub(crate) mod raw_memory;
 
@@ -20,27 +22,45 @@ pub(crate) fn set_option(
     name: c_int,
     value: c_int,
 ) -> io::Result<()> {
-    let len = size_of_val(&value) as libc::socklen_t;
-    // SAFETY: the pointer and the length describe `value`, which the kernel only reads.
-    check(unsafe {
-        libc::setsockopt(socket.as_raw_fd(), level, name, (&raw const value).cast(), len)
-    })
-    .map(drop)
+    set_option_to(socket, level, name, &value)
+}
+
+/// Sets a socket option that takes a BPF program.
+pub(crate) fn set_filter(
+    socket: &Socket,
+    name: c_int,
+    program: &[libc::sock_filter],
+) -> io::Result<()> {
+    let program =
+        libc::sock_fprog { len: program.len() as u16, filter: program.as_ptr().cast_mut() };
+    set_option_to(socket, libc::SOL_SOCKET, name, &program)
+}
+
+fn set_option_to<T>(socket: &Socket, level: c_int, name: c_int, value: &T) -> io::Result<()> {
+    let (start, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as libc::socklen_t);
+    // SAFETY: the pointer and the length describe `value`. The kernel only reads it, and whatever
+    // it points to.
+    check(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, start, len) }).map(drop)
 }
 
 /// The MTU of an interface of the calling thread's network namespace, which sysfs may not show.
 pub(crate) fn interface_mtu(name: &str) -> io::Result<u32> {
     let socket = Socket::new(Domain::IPV4, Type::DGRAM, None)?;
-    // SAFETY: `ifreq` is plain data, for which zero is a valid value.
-    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
-    for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
-        *slot = byte as libc::c_char;
-    }
+    let mut request = interface_request(name);
     // SAFETY: SIOCGIFMTU takes an `ifreq` with a terminated name, and fills in `ifru_mtu`.
     unsafe {
         check(libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFMTU as _, &raw mut request))?;
         Ok(request.ifr_ifru.ifru_mtu as u32)
     }
+}
+
+fn interface_request(name: &str) -> libc::ifreq {
+    // SAFETY: `ifreq` is plain data, for which zero is a valid value.
+    let mut request: libc::ifreq = unsafe { std::mem::zeroed() };
+    for (slot, byte) in request.ifr_name[..libc::IFNAMSIZ - 1].iter_mut().zip(name.bytes()) {
+        *slot = byte as libc::c_char;
+    }
+    request
 }
 
 fn check(result: c_int) -> io::Result<usize> {

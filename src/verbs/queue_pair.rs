@@ -241,7 +241,7 @@ impl Drop for QueuePair {
                 self.detach(engine, group)?;
             }
             engine.explain(now);
-            engine.diagnostics.retire(self.number, &engine.adapter, &engine.link);
+            engine.diagnostics.retire(self.number, &engine.adapter, &*engine.link);
             engine.adapter.destroy_qp(now, self.number)
         });
     }

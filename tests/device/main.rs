@@ -7,3 +7,4 @@ mod objects;
 mod progress;
 mod rig;
 mod settings;
+mod sharing;

@@ -102,8 +102,8 @@ fn device_errno(error: &softib::Error) -> c_int {
         Refused(Refusal::RegistrationSabotaged) => libc::ENOMEM,
         Refused(Refusal::DeviceFatal) => libc::EIO,
         ForeignAddress(_) => libc::EADDRNOTAVAIL,
-        AddressTaken(_) | PortTaken(_) => libc::EADDRINUSE,
-        LinkTooNarrow { .. } => libc::ENETDOWN,
+        AddressTaken(_) | softib::Error::AddressFull(_) | PortTaken(_) => libc::EADDRINUSE,
+        LinkTooNarrow { .. } | softib::Error::Link(_) => libc::ENETDOWN,
         Io { cause, .. } | softib::Error::Capture { cause, .. } => {
             cause.raw_os_error().unwrap_or(libc::EIO)
         }

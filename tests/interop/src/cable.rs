@@ -12,8 +12,10 @@ impl Cable {
     pub fn clean() -> Self {
         crate::host::require_lab();
         nft("table bridge cable {
-            chain rxe { type filter hook input priority 0; }
-            chain softib { type filter hook output priority 0; }
+            chain rxe {}
+            chain softib {}
+            chain arriving { type filter hook prerouting priority 0; iifname cable2 jump rxe; }
+            chain leaving { type filter hook postrouting priority 0; oifname cable2 jump softib; }
         }");
         Self(())
     }

@@ -19,6 +19,10 @@ pub enum Host {
     Loopback,
     /// On softib, at this machine's address in the lab.
     Softib(Family),
+    /// On softib, as a host of its own on a raw link to the lab's bridge.
+    Raw(Family),
+    /// The same on a TAP.
+    Tap(Family),
     /// On rxe, in the lab's guest.
     Rxe(Family),
 }
@@ -28,6 +32,8 @@ pub enum Host {
 pub enum Family {
     /// IPv4.
     V4,
+    /// IPv4 in VLAN 5, which the guest and Ethernet links are in.
+    V4Vlan,
     /// IPv6.
     V6,
 }
@@ -43,7 +49,7 @@ impl Host {
             // one, destroys its QP without waiting for its sends.
             command.current_dir("/var/tmp").args(["chrt", "--idle", "0"]);
         } else {
-            command = unprivileged(staged("softib"));
+            command = self.unprivileged(staged("softib"));
             command.arg("run");
             if self != Self::Loopback {
                 command.arg("--addr").arg(self.addr().to_string());
@@ -54,16 +60,33 @@ impl Host {
         command
     }
 
+    /// Like [`unprivileged`], with the settings and the capability that this host's link needs.
+    pub(crate) fn unprivileged(self, program: impl AsRef<OsStr>) -> Command {
+        let (link, capability) = match self {
+            Self::Raw(Family::V4Vlan) => ("raw:raw0,vlan=5,priority=3", Some("+net_raw")),
+            Self::Raw(_) => ("raw:raw0", Some("+net_raw")),
+            Self::Tap(Family::V4Vlan) => ("tap:tap0,vlan=5", None),
+            Self::Tap(_) => ("tap:tap0", None),
+            _ => return unprivileged(program),
+        };
+        let mut command = with_capability(capability, program);
+        command.env("SOFTIB_LINK", link);
+        command
+    }
+
     /// The address at which a peer reaches this host.
     pub fn addr(self) -> IpAddr {
         let (family, node) = match self {
             Self::Loopback => return Ipv4Addr::LOCALHOST.into(),
             Self::Softib(family) => (family, 1),
             Self::Rxe(family) => (family, 2),
+            Self::Raw(family) => (family, 10),
+            Self::Tap(family) => (family, 11),
         };
         require_lab();
         match family {
             Family::V4 => Ipv4Addr::new(192, 0, 2, node).into(),
+            Family::V4Vlan => Ipv4Addr::new(198, 51, 100, node).into(),
             Family::V6 => Ipv6Addr::new(0xfd00, 0x4791, 0, 0, 0, 0, 0, node.into()).into(),
         }
     }
@@ -72,14 +95,18 @@ impl Host {
     pub fn over_ipv4(self) -> Self {
         match self {
             Self::Loopback => self,
-            Self::Softib(_) => Self::Softib(Family::V4),
+            Self::Softib(_) | Self::Raw(_) | Self::Tap(_) => Self::Softib(Family::V4),
             Self::Rxe(_) => Self::Rxe(Family::V4),
         }
     }
 
     /// The index of the GID that holds [`addr`](Self::addr).
     pub fn gid_index(self) -> u8 {
-        if self == Self::Rxe(Family::V6) { 2 } else { 1 }
+        match self {
+            Self::Rxe(Family::V6) => 2,
+            Self::Rxe(Family::V4Vlan) => 3,
+            _ => 1,
+        }
     }
 
     /// Waits until `server`, which runs on this host, listens on a TCP port.
@@ -126,6 +153,10 @@ pub(crate) fn require_lab() {
 /// A command that runs `program` without privileges, with a home of its own and none of the
 /// caller's environment but `SOFTIB_LOG`.
 pub fn unprivileged(program: impl AsRef<OsStr>) -> Command {
+    with_capability(None, program)
+}
+
+fn with_capability(capability: Option<&str>, program: impl AsRef<OsStr>) -> Command {
     let home = staged("home");
     if std::fs::create_dir(&home).is_ok() {
         hand_over(&home);
@@ -135,6 +166,9 @@ pub fn unprivileged(program: impl AsRef<OsStr>) -> Command {
     if geteuid().is_root() {
         command.args([format!("--reuid={NOBODY}"), format!("--regid={NOBODY}")]);
         command.arg("--clear-groups");
+    }
+    if let Some(capability) = capability {
+        command.args(["--inh-caps", capability, "--ambient-caps", capability]);
     }
     command.arg(program).env_clear().env("PATH", "/usr/bin:/bin").env("HOME", &home);
     command.envs(std::env::vars_os().filter(|(name, _)| name == "SOFTIB_LOG")).current_dir(home);

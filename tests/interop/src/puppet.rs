@@ -17,7 +17,7 @@
 use std::io::{BufRead, BufReader, Write};
 use std::net::{TcpListener, TcpStream};
 
-use crate::{Family, Host, PATIENCE, Process, staged, unprivileged};
+use crate::{Family, Host, PATIENCE, Process, staged};
 
 /// The size of a puppet's region.
 pub const MEMORY_SIZE: usize = 2 << 20;
@@ -37,7 +37,7 @@ impl Puppet {
 
         let (mut shell, program, argument) = match host {
             Host::Rxe(_) => (host.command("bash"), "verbs_puppet", host.gid_index().to_string()),
-            _ => (unprivileged("bash"), "softib_puppet", host.addr().to_string()),
+            _ => (host.unprivileged("bash"), "softib_puppet", host.addr().to_string()),
         };
         shell.args(["-c", r#"exec "$@" <>"$0" >&0"#]);
         shell.arg(format!("/dev/tcp/{}/{}", here.ip(), here.port()));

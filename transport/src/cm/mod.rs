@@ -69,9 +69,11 @@ struct Listener {
 
 impl ConnectionManager {
     pub(crate) fn new(config: &Config) -> Self {
+        let (first, last) = (config.qp_numbers.start().get(), config.qp_numbers.end().get());
         Self {
             config: config.clone(),
-            ids: Shuffle::new(config.seed, Purpose::CommIds, 1..=0xff_ffff),
+            // Adapters that share an address tell their IDs apart as they do their QP numbers.
+            ids: Shuffle::new(config.seed, Purpose::CommIds, first.max(1)..=last.max(1)),
             noise: Shuffle::new(config.seed, Purpose::CmNoise, 0..=0xff_ffff),
             news: false,
             listeners: Default::default(),

@@ -37,7 +37,8 @@ impl Tree {
         let config = device::config()?;
         let address = config.addr.unwrap_or(Ipv4Addr::LOCALHOST.into());
         let interface = host::interfaces()?.into_iter().find(|interface| interface.has(address));
-        let netdev = interface.ok_or(softib::Error::ForeignAddress(address))?.name;
+        let netdev = config.link.interface().map(str::to_owned).or(interface.map(|it| it.name));
+        let netdev = netdev.ok_or(softib::Error::ForeignAddress(address))?;
         let text = |text: &str| Node::Text(text.to_owned());
         let identity = |fact: Identity| match config.addr {
             Some(address) => Node::Text(fact.text(address)),

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use std::process::Command;
 
 use softib_interop::Family::{V4, V6};
-use softib_interop::Host::{self, Loopback, Rxe, Softib};
+use softib_interop::Host::{self, Loopback, Raw, Rxe, Softib, Tap};
 use softib_interop::{Process, free_port, messages};
 
 /// Makes a module for each program, with a test for each pair of hosts.
@@ -73,6 +73,20 @@ table! {
     rc_pingpong_ipv6: pingpong("ibv_rc_pingpong");
     ud_pingpong_ipv6: pingpong("ibv_ud_pingpong");
     rping_ipv6: rping();
+}
+
+table! {
+    {
+        rxe_server: Rxe(V4), Tap(V4);
+        rxe_client: Raw(V4), Rxe(V4);
+    }
+    ud_pingpong_ethernet: pingpong("ibv_ud_pingpong");
+    rping_ethernet: rping();
+}
+
+table! {
+    { rxe_server: Rxe(V4), Raw(V4); }
+    mckey_ethernet: mckey();
 }
 
 table! {

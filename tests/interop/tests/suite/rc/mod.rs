@@ -1,4 +1,4 @@
-//! RC between softib's Rust API and rxe: both roles, both IP versions, two MTUs.
+//! RC between softib's Rust API and rxe: both roles, both IP versions, two MTUs, every link.
 
 mod pair;
 
@@ -35,6 +35,9 @@ setups! {
     from_rxe_ipv4_4096: Rxe to Softib, V4, 4096;
     from_rxe_ipv6_1024: Rxe to Softib, V6, 1024;
     from_rxe_ipv6_4096: Rxe to Softib, V6, 4096;
+    raw_to_rxe_in_a_vlan: Raw to Rxe, V4Vlan, 4096;
+    raw_from_rxe_ipv6: Rxe to Raw, V6, 1024;
+    tap_from_rxe_ipv4: Rxe to Tap, V4, 4096;
 }
 
 /// An Acknowledge whose syndrome says RNR. Offsets are in bits from the UDP header.

@@ -7,6 +7,7 @@ use socket2::{Domain, InterfaceIndexOrAddress, Socket, Type};
 
 use crate::error::IoContext;
 use crate::host::{self, Interface};
+use crate::link::before_doubling;
 use crate::sys::fork::Private;
 use crate::sys::messages::DEFAULT_HOP_LIMIT;
 use crate::sys::set_option;
@@ -15,44 +16,54 @@ use crate::{Config, Error, Lid, LinkLayer, Result};
 /// How many loopback addresses to try. Of 65,000, that many are taken only when all are.
 const ATTEMPTS: usize = 64;
 
-/// Binds the configured address, or else a free one in 127.47.0.0/16.
-pub(super) fn claim(config: &Config) -> Result<(Private<Socket>, Interface)> {
-    let needs_lid = config.profile.link_layer == LinkLayer::Infiniband;
-    config.check_lid()?;
-    let wanted = config.addr.unwrap_or(Ipv4Addr::LOCALHOST.into());
-    let interface = host::interfaces()?.into_iter().find(|interface| interface.has(wanted));
-    let interface = interface.ok_or(Error::ForeignAddress(wanted))?;
-    let socket = open(wanted, config.receive_buffer).cannot("open a UDP socket")?;
+/// A socket that has its interface, and no address yet.
+pub(super) struct Unbound(Private<Socket>, Interface);
 
-    let mut preferred = config
-        .preferred_addr
-        .filter(|&addr| interface.has(addr) && (!needs_lid || Lid::of(addr).is_some()));
-    for _ in 0..config.addr.map_or(ATTEMPTS, |_| 1) {
-        let addr = match config.addr.or(preferred.take()) {
-            Some(addr) => addr,
-            None => {
-                let [x, y, ..] = getrandom::u32().cannot("get random bytes")?.to_ne_bytes();
-                let x = if needs_lid { x % (Lid::MULTICAST >> 8) as u8 } else { x };
-                Ipv4Addr::new(127, 47, x, y.clamp(1, 254)).into()
-            }
-        };
-        match socket.bind(&scoped(addr, config.port, interface.index).into()) {
-            Ok(()) => {
-                let interface = Interface { addr, ..interface };
-                prepare_to_send(&socket, &interface, config).cannot("set up the UDP socket")?;
-                return Ok((socket, interface));
-            }
-            Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
-            Err(error) => return Err(error).cannot("bind the UDP socket"),
-        }
+impl Unbound {
+    pub(super) fn open(config: &Config) -> Result<Self> {
+        config.check_lid()?;
+        let wanted = config.addr.unwrap_or(Ipv4Addr::LOCALHOST.into());
+        let interface = host::interfaces()?.into_iter().find(|interface| interface.has(wanted));
+        let interface = interface.ok_or(Error::ForeignAddress(wanted))?;
+        let socket = open(wanted, config.receive_buffer).cannot("open a UDP socket")?;
+        socket.set_reuse_port(config.addr.is_some()).cannot("set up the UDP socket")?;
+        Ok(Self(socket, interface))
     }
-    let holders = host::udp_sockets(config.port);
-    Err(match config.addr {
-        Some(addr) if !holders.iter().any(|holder| holder.addr.is_unspecified()) => {
-            Error::AddressTaken((addr, config.port).into())
+
+    /// Binds the configured address, or else a free one in 127.47.0.0/16.
+    pub(super) fn bind(self, config: &Config) -> Result<(Private<Socket>, Interface)> {
+        let Self(socket, interface) = self;
+        let needs_lid = config.profile.link_layer == LinkLayer::Infiniband;
+        let mut preferred = config
+            .preferred_addr
+            .filter(|&addr| interface.has(addr) && (!needs_lid || Lid::of(addr).is_some()));
+        for _ in 0..config.addr.map_or(ATTEMPTS, |_| 1) {
+            let addr = match config.addr.or(preferred.take()) {
+                Some(addr) => addr,
+                None => {
+                    let [x, y, ..] = getrandom::u32().cannot("get random bytes")?.to_ne_bytes();
+                    let x = if needs_lid { x % (Lid::MULTICAST >> 8) as u8 } else { x };
+                    Ipv4Addr::new(127, 47, x, y.clamp(1, 254)).into()
+                }
+            };
+            match socket.bind(&scoped(addr, config.port, interface.index).into()) {
+                Ok(()) => {
+                    let interface = Interface { addr, ..interface };
+                    prepare_to_send(&socket, &interface, config).cannot("set up the UDP socket")?;
+                    return Ok((socket, interface));
+                }
+                Err(error) if error.kind() == io::ErrorKind::AddrInUse => {}
+                Err(error) => return Err(error).cannot("bind the UDP socket"),
+            }
         }
-        _ => Error::PortTaken(config.port),
-    })
+        let holders = host::udp_sockets(config.port);
+        Err(match config.addr {
+            Some(addr) if !holders.iter().any(|holder| holder.addr.is_unspecified()) => {
+                Error::AddressTaken((addr, config.port).into())
+            }
+            _ => Error::PortTaken(config.port),
+        })
+    }
 }
 
 /// A socket for one multicast group, since one that is bound to a unicast address gets none.
@@ -130,9 +141,4 @@ fn prepare_to_send(socket: &Socket, interface: &Interface, config: &Config) -> i
             socket.set_multicast_if_v6(interface.index)
         }
     }
-}
-
-/// Linux doubles the buffer size that it is asked for.
-fn before_doubling(bytes: usize) -> usize {
-    (bytes / 2).min(i32::MAX as usize)
 }

@@ -6,13 +6,13 @@ use std::ops::Range;
 
 use socket2::Socket;
 use softib_sim::Damage;
-use softib_transport::{Route, Sink};
+use softib_transport::Route;
 use softib_wire::{Envelope, Packet, icrc};
 
 use super::bounces::Bounces;
-use super::capture::Capture;
 use super::pacer::Pacer;
 use super::socket::scoped;
+use crate::link::capture::Capture;
 use crate::sys::messages::{Message, SEND_BATCH, Sender};
 
 /// With this much waiting, the outbox takes only what completes its last batch. With more, the
@@ -137,7 +137,6 @@ impl Outbox {
         }
     }
 
-    /// Like [`Sink::commit`], for a packet that fault rules may have marked or corrupted.
     #[inline]
     pub(super) fn commit_damaged(&mut self, route: &Route, len: usize, damage: Damage) {
         let route = Route { traffic_class: damage.mark(route.traffic_class), ..*route };
@@ -200,26 +199,20 @@ impl Outbox {
     fn used(&self) -> usize {
         self.batches.last().map_or(0, |batch| batch.bytes.end)
     }
-}
 
-impl Sink for Outbox {
-    fn has_room(&self) -> bool {
+    pub(super) fn has_room(&self) -> bool {
         let Some(last) = self.batches.last() else { return true };
         let is_open =
             || last.bytes.start < ENOUGH && last.place_for(&last.route, last.segment_len).is_some();
         self.batches.len() < SEND_BATCH && (last.bytes.end < ENOUGH || is_open())
     }
 
-    fn reserve(&mut self, len: usize) -> &mut [u8] {
+    pub(super) fn reserve(&mut self, len: usize) -> &mut [u8] {
         let start = self.used();
         &mut self.bytes[start..start + len]
     }
 
-    fn commit(&mut self, route: &Route, len: usize) {
-        self.commit_damaged(route, len, Damage::default());
-    }
-
-    fn admit(&mut self, dst: IpAddr, cost: u64) -> bool {
+    pub(super) fn admit(&mut self, dst: IpAddr, cost: u64) -> bool {
         self.pacer.admit(dst, cost, !self.batches.is_empty())
     }
 }

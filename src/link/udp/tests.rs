@@ -1,32 +1,31 @@
 //! The link by itself, between two loopback addresses.
 
-use softib_transport::Route;
 use softib_wire::Ip;
 
 use super::*;
 
-fn pair(gso: bool) -> (Link, Link) {
+fn pair(gso: bool) -> (Udp, Udp) {
     let config = Config { gso, ..Config::default() };
-    (Link::open(&config).unwrap(), Link::open(&config).unwrap())
+    (Udp::open(&config).unwrap(), Udp::open(&config).unwrap())
 }
 
-fn route_to(link: &Link) -> Route {
+fn route_to(link: &Udp) -> Route {
     Route { dst: link.info.interface.addr, traffic_class: 0, hop_limit: 64, flow_label: 0 }
 }
 
 /// Sends packets of these lengths in one flush, and returns the envelopes that they came in.
-fn exchange(from: &mut Link, to: &mut Link, route: Route, lengths: &[usize]) -> Vec<Envelope> {
+fn exchange(from: &mut Udp, to: &mut Udp, route: Route, lengths: &[usize]) -> Vec<Envelope> {
     let packets: Vec<Vec<u8>> = (1..).zip(lengths).map(|(fill, &len)| vec![fill; len]).collect();
     for packet in &packets {
-        from.sink().reserve(packet.len()).copy_from_slice(packet);
-        from.sink().commit(&route, packet.len());
+        from.reserve(packet.len()).copy_from_slice(packet);
+        from.commit(&route, packet.len());
     }
-    from.flush();
+    from.flush(Instant::ZERO);
 
     let (mut envelopes, mut arrived) = (Vec::new(), Vec::new());
     let deadline = std::time::Instant::now() + std::time::Duration::from_secs(20);
     while arrived.len() < packets.len() && std::time::Instant::now() < deadline {
-        to.receive(|envelope, packet| {
+        to.receive(Instant::ZERO, &mut |envelope, packet| {
             envelopes.push(*envelope);
             arrived.push(packet.unwrap().to_vec());
         });
@@ -36,7 +35,7 @@ fn exchange(from: &mut Link, to: &mut Link, route: Route, lengths: &[usize]) -> 
 }
 
 /// The IPv4 IDs that the packets' ICRCs were computed for.
-fn ids(from: &mut Link, to: &mut Link, lengths: &[usize]) -> Vec<u16> {
+fn ids(from: &mut Udp, to: &mut Udp, lengths: &[usize]) -> Vec<u16> {
     let id = |envelope: &Envelope| match envelope.ip {
         Ip::V4(ip) => ip.id,
         Ip::V6(_) => unreachable!("the links are on IPv4"),
@@ -70,7 +69,7 @@ fn with_gso_off_packets_go_singly() {
 fn a_batch_that_the_kernel_refuses_is_sealed_again_and_sent_singly() {
     let (mut a, mut b) = pair(true);
     // Linux does not segment for a socket that sends without checksums.
-    sys::set_option(&a.descriptors.socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
+    sys::set_option(&a.socket, libc::SOL_SOCKET, libc::SO_NO_CHECK, 1).unwrap();
     assert_eq!(ids(&mut a, &mut b, &[1036, 1036, 1036, 16, 2000, 2000]), [0; 6]);
     assert!(!a.outbox.gso);
     assert_eq!(a.unsent(), 0);
@@ -89,23 +88,23 @@ fn dscp_and_hop_limit_come_from_the_route() {
 fn a_dead_peer_costs_a_live_one_nothing() {
     let (mut a, mut b) = pair(true);
     // A connected socket takes nothing from others, so the address is ours and still unreachable.
-    let dead = Link::open(&Config::default()).unwrap();
+    let dead = Udp::open(&Config::default()).unwrap();
     let elsewhere = SocketAddr::from((dead.info.interface.addr, 1));
-    dead.descriptors.socket.connect(&elsewhere.into()).unwrap();
+    dead.socket.connect(&elsewhere.into()).unwrap();
 
     for flush_between in [false, true].repeat(20) {
         for _ in 0..2 {
-            a.sink().reserve(64).fill(0);
-            a.sink().commit(&route_to(&dead), 64);
+            a.reserve(64).fill(0);
+            a.commit(&route_to(&dead), 64);
         }
         if flush_between {
-            a.flush();
+            a.flush(Instant::ZERO);
         }
         let route = route_to(&b);
         exchange(&mut a, &mut b, route, &[1024; 4]);
     }
     assert_eq!((a.unsent(), a.outbox.gso), (0, a.info.gso));
-    a.collect_bounces();
+    a.clear_errors();
     let bounce = a.bounce(dead.info.interface.addr).unwrap();
     assert_eq!(bounce.kind(), io::ErrorKind::ConnectionRefused);
     assert!(a.bounce(b.info.interface.addr).is_none());

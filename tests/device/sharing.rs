@@ -1,0 +1,98 @@
+//! Several devices on one address.
+
+use std::net::{IpAddr, Ipv4Addr};
+
+use socket2::{Domain, SockAddr, Socket, Type};
+use softib::cm::{self, Event, Id, Offer, PortSpace, RejectReason};
+use softib::verbs::*;
+
+use crate::rig::*;
+
+const SHARED: IpAddr = IpAddr::V4(Ipv4Addr::new(127, 48, 2, 1));
+
+fn rig(addr: Option<IpAddr>, port: u16) -> Rig {
+    Rig::with(|config| (config.addr, config.port) = (addr, port))
+}
+
+/// Has `from` WRITE to all of `targets` at once, so that their packets share batches.
+fn write_to_each(from: &Rig, targets: &[&Rig]) {
+    let source = from.filled(100_000);
+    let ends: Vec<_> = (targets.iter())
+        .map(|to| (from.connect(to, QpType::Rc), to.pd.alloc(100_000, ALL).unwrap()))
+        .collect();
+    for _ in 0..20 {
+        for ((qp, _), landing) in &ends {
+            let write = SendOp::Write(landing.remote(), None);
+            qp.post_send(&SendRequest::new(0, write, &whole(&source))).unwrap();
+        }
+    }
+    from.expect_successes(20 * ends.len());
+    assert!(ends.iter().all(|(_, landing)| landing.to_vec() == source.to_vec()));
+}
+
+#[test]
+fn each_is_reached_from_outside_and_by_the_others_whoever_has_left() {
+    let port = spare_port();
+    let (outsider, [a, b, c]) = (rig(None, port), [(); 3].map(|()| rig(Some(SHARED), port)));
+    let seats = [&a, &b, &c].map(|rig| rig.queue_pair(QpType::Rc).number().get() >> 16);
+    assert_eq!(seats, [0, 1, 2]);
+    write_to_each(&outsider, &[&a, &b, &c]);
+    write_to_each(&b, &[&a, &b, &c]);
+
+    // The kernel now steers by another order, so packets have to be passed on.
+    drop(a);
+    write_to_each(&outsider, &[&b, &c]);
+    let d = rig(Some(SHARED), port);
+    write_to_each(&outsider, &[&b, &c, &d]);
+    write_to_each(&c, &[&b, &c, &d]);
+}
+
+#[test]
+fn a_connection_request_finds_the_listener_and_its_answer_the_caller() {
+    let port = spare_port();
+    let rigs = [(); 3].map(|()| rig(Some(SHARED), port));
+    let id = |rig: &Rig| Id::new(&rig.device, PortSpace::Tcp, QpType::Rc).unwrap();
+    let next = |id: &Id| id.wait_event(PATIENCE).expect("an event");
+    let offer = |qp: &QueuePair| Offer { qpn: qp.number(), ..Offer::default() };
+    let call = |from: &Rig, service| {
+        let (client, qp) = (id(from), from.queue_pair(QpType::Rc));
+        client.resolve(None, (SHARED, service).into()).unwrap();
+        client.connect(&offer(&qp)).unwrap();
+        client
+    };
+
+    for (service, server) in (7000..).zip(&rigs) {
+        let listener = id(server);
+        listener.bind((SHARED, service).into()).unwrap();
+        listener.listen(0).unwrap();
+        for caller in &rigs {
+            let taken = id(caller).bind((SHARED, service).into());
+            assert!(matches!(taken, Err(cm::Error::AddressInUse { .. })));
+            let client = call(caller, service);
+            let Event::Request(request, _) = next(&listener) else { panic!() };
+            request.accept(&offer(&server.queue_pair(QpType::Rc))).unwrap();
+            assert!(matches!(next(&client), Event::Accepted(_)));
+            client.establish().unwrap();
+            assert!(matches!(next(&request), Event::Established));
+            drop(request);
+            assert!(matches!(next(&client), Event::Disconnected { timed_out: false }));
+        }
+    }
+    let refusal = next(&call(&rigs[2], 7001));
+    assert!(matches!(refusal, Event::Rejected { reason: RejectReason::INVALID_SERVICE_ID, .. }));
+}
+
+#[test]
+fn the_limits_of_a_shared_address_are_reported_and_refused() {
+    let port = spare_port();
+    let first = rig(Some(SHARED), port);
+    assert_eq!(first.device.limits().max_qp, 65_534);
+    let take_seat = |seat| {
+        let socket = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+        let name = format!("\0softib/{port}/shared/{SHARED}/seat-{seat}");
+        socket.bind(&SockAddr::unix(name).unwrap()).map(|()| socket).unwrap()
+    };
+    let _others: Vec<_> = (1..256).map(take_seat).collect();
+    let refused = Device::with_config(first.device.config().clone());
+    assert!(matches!(refused, Err(Error::AddressFull(SHARED))));
+}
