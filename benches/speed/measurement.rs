@@ -43,7 +43,7 @@ pub enum Unit {
     Retransmissions,
     WakeUps,
     Failures,
-    Allocations,
+    PerMillionPackets,
 }
 
 pub type Readings = Vec<(Unit, f64)>;
@@ -69,7 +69,7 @@ impl Measurement {
 impl Unit {
     /// The median of the rounds, but the total of what should never happen.
     pub fn summarize(self, mut values: Vec<f64>) -> f64 {
-        if let Self::Retransmissions | Self::WakeUps | Self::Failures | Self::Allocations = self {
+        if let Self::Retransmissions | Self::WakeUps | Self::Failures = self {
             return values.iter().sum();
         }
         values.sort_by(f64::total_cmp);
@@ -81,9 +81,10 @@ impl Unit {
             Self::GbitPerS | Self::CrowdedGbitPerS => format!("{value:.1} Gb/s"),
             Self::MillionsPerS => format!("{value:.2} million/s"),
             Self::TypicalMicros | Self::P99Micros => format!("{value:.1} µs"),
+            Self::PerMillionPackets => format!("{value:.0} in a million packets"),
             Self::Fairness => format!("{value:.2}"),
             Self::BytesPerQp => format!("{value:.0} bytes"),
-            Self::Retransmissions | Self::WakeUps | Self::Failures | Self::Allocations => {
+            Self::Retransmissions | Self::WakeUps | Self::Failures => {
                 format!("{value:.0}")
             }
         }

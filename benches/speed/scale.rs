@@ -18,6 +18,7 @@ static ALLOCATOR: &StatsAlloc<System> = &INSTRUMENTED_SYSTEM;
 
 const MESSAGE: u64 = 64 << 10;
 const DEPTH: u32 = 32;
+const INLINE: usize = 200;
 const IDLE_QPS: usize = 10_000;
 const SENDERS: usize = 16;
 
@@ -87,7 +88,8 @@ pub fn send(job: &str) -> Result<()> {
     Ok(writeln!(std::io::stdout(), "{rate}")?)
 }
 
-/// Counts at both ends, over half a million packets of each kind of work, after as many to warm up.
+/// Counts at both ends, after as much work to warm up. A queue may still reach a new length now
+/// and then, but an allocation for each packet or batch would give thousands in a million.
 pub fn allocations() -> Result<Readings> {
     let (near, far) = (End::open()?, End::open()?);
     let (qp, peer) = near.connect(&far)?;
@@ -96,17 +98,25 @@ pub fn allocations() -> Result<Readings> {
         near.repeat(&qp, SendOp::Write(there, None), MESSAGE, 1 << 13)?;
         near.repeat(&qp, SendOp::Read(there), MESSAGE, 1 << 13)?;
         near.repeat(&qp, SendOp::FetchAdd(there, 1), 8, 1 << 16)?;
+        (0..1 << 14).try_for_each(|_| {
+            qp.post_send(&SendRequest::inline(0, SendOp::Write(there, None), &[0; INLINE]))?;
+            near.complete()
+        })?;
         (0..1 << 8).try_for_each(|_| {
-            let receive = RecvRequest { id: 0, sges: &[far.memory.sge(0..MESSAGE)] };
+            let quarters =
+                [0, 1, 2, 3].map(|n| far.memory.sge(n * MESSAGE / 4..(n + 1) * MESSAGE / 4));
+            let receive = RecvRequest { id: 0, sges: &quarters };
             (0..DEPTH).try_for_each(|_| peer.post_recv(&receive))?;
             near.repeat(&qp, SendOp::SEND, MESSAGE, DEPTH)?;
             (0..DEPTH).try_for_each(|_| far.complete())
         })
     };
     work()?;
-    let before = ALLOCATOR.stats().allocations;
+    let packets = || qp.counters().map(|it| it.packets_sent + it.packets_received);
+    let (packets_before, before) = (packets()?, ALLOCATOR.stats().allocations);
     work()?;
-    Ok(vec![(Unit::Allocations, (ALLOCATOR.stats().allocations - before) as f64)])
+    let allocations = (ALLOCATOR.stats().allocations - before) as f64;
+    Ok(vec![(Unit::PerMillionPackets, 1e6 * allocations / (packets()? - packets_before) as f64)])
 }
 
 struct End {
@@ -124,7 +134,14 @@ impl End {
     }
 
     fn queue_pair(&self) -> Result<QueuePair> {
-        let capacity = Capacity { max_send_wr: DEPTH, max_recv_wr: DEPTH, ..Capacity::default() };
+        let (max_send_wr, max_recv_wr, max_inline_data) = (DEPTH, DEPTH, INLINE as u32);
+        let capacity = Capacity {
+            max_send_wr,
+            max_recv_wr,
+            max_inline_data,
+            max_recv_sge: 4,
+            ..Capacity::default()
+        };
         Ok(self.pd.queue_pair(QpType::Rc, &self.cq, &self.cq).capacity(capacity).create()?)
     }
 

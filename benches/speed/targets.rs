@@ -81,7 +81,7 @@ pub fn all() -> Vec<Target> {
             AtLeast(0.9),
         ),
         never("16 processes to one, failures", Incast, Failures),
-        never("Steady state, allocations", Measurement::Allocations, Unit::Allocations),
+        plain("Steady state, allocations", (Allocations, PerMillionPackets), AtMost(10.0)),
     ]);
     targets
 }

@@ -27,6 +27,7 @@ mod sabotage;
 mod schedule;
 mod shuffle;
 mod sink;
+mod spares;
 mod time;
 mod timers;
 mod window;

@@ -5,6 +5,7 @@ use std::collections::VecDeque;
 use smallvec::SmallVec;
 use softib_wire::Key;
 
+use crate::spares::Spares;
 use crate::{Error, PdId, RecvRequest, Sge, audit};
 
 /// Names a shared receive queue within its adapter.
@@ -41,12 +42,16 @@ impl ReceiveQueue {
         Self { receives: VecDeque::new(), pd, max_wr, max_sge }
     }
 
-    pub(crate) fn post(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
+    pub(crate) fn post(
+        &mut self,
+        request: &RecvRequest<'_>,
+        spares: &mut Spares<[Sge; 2]>,
+    ) -> Result<(), Error> {
         if self.len() >= self.max_wr {
             return Err(Error::ReceiveQueueFull(self.max_wr));
         }
         Error::check_range("num_sge", request.sges.len() as u64, 0, self.max_sge.into())?;
-        let sges = SmallVec::from_slice(request.sges);
+        let sges = spares.copy_of(request.sges);
         self.receives.push_back(Receive { id: request.id, sges, pd: self.pd });
         Ok(())
     }

@@ -10,13 +10,16 @@ use crate::audit::Unconfirmed;
 use crate::cq::CompletionQueue;
 use crate::protection::Keys;
 use crate::receive_queue::SharedReceiveQueue;
-use crate::{Config, Counters, Event, Incident, Report, Saboteur};
+use crate::spares::Spares;
+use crate::{Config, Counters, Event, Incident, Report, Saboteur, Sge};
 
 pub(crate) struct Resources {
     pub(crate) config: Config,
     pub(crate) keys: Keys,
     pub(crate) cqs: Slab<CompletionQueue>,
     pub(crate) srqs: Slab<SharedReceiveQueue>,
+    pub(crate) spare_sges: Spares<[Sge; 2]>,
+    pub(crate) spare_bytes: Spares<[u8; 64]>,
     pub(crate) counters: Counters,
     pub(crate) events: VecDeque<Event>,
     /// The queue pairs that owe a CNP.
@@ -35,6 +38,8 @@ impl Resources {
             keys: Keys::new(config.seed),
             cqs: Slab::new(),
             srqs: Slab::new(),
+            spare_sges: Spares::default(),
+            spare_bytes: Spares::default(),
             counters: Counters::default(),
             events: VecDeque::new(),
             cnps_due: VecDeque::new(),

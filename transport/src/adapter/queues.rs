@@ -102,7 +102,8 @@ impl Adapter {
 
     /// Adds a receive to a shared receive queue.
     pub fn post_srq_recv(&mut self, id: SrqId, request: &RecvRequest<'_>) -> Result<(), Error> {
-        self.shared.srqs.get_mut(id.0).ok_or(NO_SRQ)?.queue.post(request)
+        let srq = self.shared.srqs.get_mut(id.0).ok_or(NO_SRQ)?;
+        srq.queue.post(request, &mut self.shared.spare_sges)
     }
 
     /// Removes a shared receive queue that no queue pair uses.

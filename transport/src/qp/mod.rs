@@ -147,7 +147,7 @@ impl Qp {
             if cx.qp.state == QpState::Reset {
                 return Err(Error::NotReadyToReceive);
             }
-            responder.post(request)?;
+            responder.post(cx, request)?;
             if cx.qp.state == QpState::Error {
                 responder.flush(cx);
             }

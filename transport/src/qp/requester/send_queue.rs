@@ -126,10 +126,10 @@ impl SendQueue {
             (SendOp::AtomicWrite(_, word), _) => (Bytes::Inline(SmallVec::from_slice(&word)), 8),
             _ if op.is_local() => (Bytes::Inline(SmallVec::new()), 0),
             (_, Data::Inline(data)) => {
-                (Bytes::Inline(SmallVec::from_slice(data)), data.len() as u64)
+                (Bytes::Inline(cx.shared.spare_bytes.copy_of(data)), data.len() as u64)
             }
             (_, Data::Sges(sges)) => {
-                (Bytes::Registered(SmallVec::from_slice(sges)), Sge::total_len(sges))
+                (Bytes::Registered(cx.shared.spare_sges.copy_of(sges)), Sge::total_len(sges))
             }
         };
         let sabotage = cx.sabotages(op.kind()).map(Failure::Sabotaged);
@@ -164,16 +164,20 @@ impl SendQueue {
         self.taken += 1;
     }
 
-    /// Takes out the oldest request. It gets a completion if it is signaled or did not succeed.
+    /// Takes out the oldest request, less its bytes. It gets a completion if it is signaled or did not succeed.
     pub(super) fn complete_oldest(
         &mut self,
         cx: &mut Context<'_>,
         status: Status,
     ) -> Option<Request> {
-        let request = self.requests.pop_front()?;
+        let mut request = self.requests.pop_front()?;
         if cx.shared.config.strict && status == Status::Success && !request.sges().is_empty() {
             let finished = request.finished(self.ended, cx.qp.spec.pd);
             cx.shared.unconfirmed.entry(cx.qp.number).or_default().push_back(finished);
+        }
+        match &mut request.bytes {
+            Bytes::Registered(sges) => cx.shared.spare_sges.reclaim(sges),
+            Bytes::Inline(bytes) => cx.shared.spare_bytes.reclaim(bytes),
         }
         self.ended += 1;
         if status == Status::Success && !request.flags.contains(SendFlags::SIGNALED) {

@@ -96,8 +96,12 @@ impl Responder {
         }
     }
 
-    pub(super) fn post(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
-        self.receives.post(request)
+    pub(super) fn post(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: &RecvRequest<'_>,
+    ) -> Result<(), Error> {
+        self.receives.post(cx, request)
     }
 
     /// The id of a receive that names `key`.

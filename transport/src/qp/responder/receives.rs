@@ -30,9 +30,13 @@ impl Receives {
         Self { source: spec.srq.map_or_else(|| Source::Own(own()), Source::Shared), current: None }
     }
 
-    pub(super) fn post(&mut self, request: &RecvRequest<'_>) -> Result<(), Error> {
+    pub(super) fn post(
+        &mut self,
+        cx: &mut Context<'_>,
+        request: &RecvRequest<'_>,
+    ) -> Result<(), Error> {
         match &mut self.source {
-            Source::Own(queue) => queue.post(request),
+            Source::Own(queue) => queue.post(request, &mut cx.shared.spare_sges),
             Source::Shared(_) => Err(Error::ReceivesAreShared),
         }
     }
@@ -103,7 +107,8 @@ impl Receives {
         last: &Packet<'_>,
         source: IpAddr,
     ) {
-        let Some(receive) = self.current.take() else { return };
+        let Some(mut receive) = self.current.take() else { return };
+        cx.shared.spare_sges.reclaim(&mut receive.sges);
         let completion = Completion {
             len,
             source: Some(source),
