@@ -28,7 +28,7 @@ const LIBRARIES: [Library; 2] = [
 
 fn main() {
     let out = PathBuf::from(var("OUT_DIR"));
-    let verbs = Path::new(&var("CARGO_MANIFEST_DIR")).join("../verbs");
+    let verbs = PathBuf::from(var("DEP_SOFTIB_VERBS_SOURCE"));
     println!("cargo::rerun-if-changed=build.rs");
 
     // Clippy makes no binary, and has an output folder of its own.
@@ -48,31 +48,55 @@ fn main() {
 fn build_archive(verbs: &Path, out: &Path) -> PathBuf {
     let (target, profile) = (var("TARGET"), var("PROFILE"));
     let mut cargo = Command::new(var("CARGO"));
-    cargo.args(["rustc", "--lib", "--crate-type=staticlib", "--target", &target]);
-    cargo.arg("--manifest-path").arg(verbs.join("Cargo.toml"));
+    cargo.args(["build", "--target", &target]).args((profile == "release").then_some("--release"));
+    cargo.arg("--manifest-path").arg(write_wrapper(verbs, &out.join("wrapper")));
     // The outer build holds the lock of its own folder.
     let folder = out.join("target");
     clear_if_of_another(&folder, verbs);
     cargo.arg("--target-dir").arg(&folder).env("CARGO_BUILD_BUILD_DIR", &folder);
     cargo.env_remove("RUSTC_WORKSPACE_WRAPPER");
-    // Linking drops debug information anyway, and entry points must be able to catch panics.
-    let name = if profile == "release" { "release" } else { "dev" };
-    cargo.args(["--profile", name]);
-    for setting in ["debug=false", "panic='unwind'"] {
-        cargo.arg("--config").arg(format!("profile.{name}.{setting}"));
+    // Whatever the user's settings, entry points must be able to catch panics.
+    for name in ["dev", "release"] {
+        cargo.arg("--config").arg(format!("profile.{name}.panic='unwind'"));
     }
     run(&mut cargo);
 
-    let archive = folder.join(target).join(profile).join("libsoftib_verbs.a");
+    let archive = folder.join(target).join(profile).join("libsoftib_archive.a");
     let rule = fs::read_to_string(archive.with_extension("d")).unwrap();
     let (_, sources) = rule.split_once(": ").expect("a makefile rule");
-    for source in sources.trim().replace("\\ ", "\0").split(' ') {
-        watch(Path::new(&source.replace('\0', " ")));
-    }
-    for manifest in ["Cargo.toml", "../Cargo.toml", "../Cargo.lock"] {
-        watch(&verbs.join(manifest));
-    }
+    let sources = sources.trim().replace("\\ ", "\0");
+    let sources = sources.split(' ').map(|source| PathBuf::from(source.replace('\0', " ")));
+    sources.filter(|source| !source.starts_with(out)).for_each(|source| watch(&source));
     archive
+}
+
+/// Writes a package that is `softib-verbs` as a static library, and returns its manifest. Building
+/// that crate itself would write to its folder, which may be a registry's.
+fn write_wrapper(verbs: &Path, folder: &Path) -> PathBuf {
+    let verbs =
+        verbs.to_str().expect("Cargo's paths are UTF-8").replace('\\', r"\\").replace('"', "\\\"");
+    // Linking drops debug information anyway.
+    let manifest = format!(
+        r#"workspace = {{}}
+        package = {{ name = "softib-archive", edition = "2024", rust-version = "{}" }}
+        lib = {{ path = "lib.rs", crate-type = ["staticlib"] }}
+        dependencies.softib-verbs.path = "{verbs}"
+        profile.dev = {{ opt-level = 1, debug = false }}
+        profile.release = {{ lto = "thin", codegen-units = 1 }}"#,
+        var("CARGO_PKG_RUST_VERSION")
+    );
+    fs::create_dir_all(folder).unwrap();
+    fs::write(folder.join("Cargo.toml"), manifest).unwrap();
+    fs::write(folder.join("lib.rs"), "extern crate softib_verbs;").unwrap();
+
+    // A published package has a lock file of its own, and a checkout has the workspace's.
+    let locks =
+        ["Cargo.lock", "../Cargo.lock"].map(|at| Path::new(&var("CARGO_MANIFEST_DIR")).join(at));
+    if let Some(lock) = locks.iter().find(|lock| lock.exists()) {
+        watch(lock);
+        fs::write(folder.join("Cargo.lock"), fs::read(lock).unwrap()).unwrap();
+    }
+    folder.join("Cargo.toml")
 }
 
 /// Cargo takes its own git checkouts to be immutable, so an update by `cargo install --git` with a

@@ -15,7 +15,15 @@ use softib::{Access, Config, ConnectOptions, Device, LinkInfo, Mtu, Status};
 use crate::libraries;
 use crate::options::DeviceOptions;
 
+const EXAMPLES: &str = "\
+Examples:
+  softib doctor
+  softib doctor --addr 10.0.0.2
+
+Exit status: 1 if a device cannot work with these options";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     #[command(flatten)]
     device: DeviceOptions,

@@ -12,7 +12,13 @@ use anyhow::ensure;
 use crate::libraries;
 use crate::options::DeviceOptions;
 
+const EXAMPLES: &str = "\
+Examples:
+  eval \"$(softib env --strict)\"
+  softib env --plain >> \"$GITHUB_ENV\"";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     /// Print NAME=value lines without quoting, for $GITHUB_ENV and other environment files
     #[arg(long)]

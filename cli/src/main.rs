@@ -1,6 +1,7 @@
 //! The `softib` command.
 
 mod bench;
+mod completions;
 mod doctor;
 mod environment;
 mod inspect;
@@ -9,13 +10,21 @@ mod options;
 mod profile;
 mod run;
 
+use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
 
 use clap::{Parser, Subcommand};
 
+const AFTER_HELP: &str = "\
+Examples:
+  softib bench
+  softib run -- ibv_devinfo
+
+Exit status: 0 on success, 1 on failure, 2 for a wrong command line; a command's --help has any others";
+
 /// A RoCEv2 device in userspace: run and test RDMA programs without hardware or root.
 #[derive(Parser)]
-#[command(name = "softib", version)]
+#[command(name = "softib", version, after_help = AFTER_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -35,6 +44,8 @@ enum Command {
     Bench(bench::Args),
     /// List the built-in device profiles, print one, or check a file
     Profile(profile::Args),
+    /// Print a completion script for a shell
+    Completions(completions::Args),
 }
 
 fn main() -> ExitCode {
@@ -45,9 +56,27 @@ fn main() -> ExitCode {
         Command::Doctor(args) => doctor::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Profile(args) => profile::main(args),
+        Command::Completions(args) => completions::main(args),
     };
     result.unwrap_or_else(|error| {
-        eprintln!("softib: {error:#}");
+        // Whoever closes the pipe, as `head` does, has read all that they want.
+        if error.downcast_ref::<io::Error>().is_some_and(|it| it.kind() == ErrorKind::BrokenPipe)
+            && stdout_is_closed()
+        {
+            return ExitCode::SUCCESS;
+        }
+        say(format_args!("softib: {error:#}"));
         ExitCode::FAILURE
     })
+}
+
+/// Writes a line to standard error. Unlike `eprintln!`, it does not mind if nobody is there.
+fn say(line: std::fmt::Arguments<'_>) {
+    let _ = writeln!(io::stderr(), "{line}");
+}
+
+fn stdout_is_closed() -> bool {
+    use rustix::event::{PollFd, PollFlags, poll};
+    let mut stdout = [PollFd::from_borrowed_fd(rustix::stdio::stdout(), PollFlags::empty())];
+    poll(&mut stdout, Some(&Default::default())) == Ok(1)
 }

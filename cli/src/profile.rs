@@ -6,7 +6,14 @@ use std::process::ExitCode;
 
 use softib::Profile;
 
+const EXAMPLES: &str = "\
+Examples:
+  softib profile                      list them
+  softib profile connectx > my.toml   start a file from one
+  softib profile my.toml              check it";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     /// A built-in profile to print, or a file to check and print
     #[arg(value_name = "NAME|FILE")]

@@ -8,7 +8,16 @@ use std::process::{Command, ExitCode};
 use crate::environment;
 use crate::options::DeviceOptions;
 
+const EXAMPLES: &str = "\
+Examples:
+  softib run -- ibv_devinfo
+  softib run --strict --fault drop=1% -- make check
+  softib run --addr 10.0.0.2 -- rping -c -a 10.0.0.1
+
+Exit status: the program's own; 126 or 127 if it cannot be run, and with --strict 70 in place of 0";
+
 #[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
 pub struct Args {
     /// The program and its arguments
     #[arg(required = true, trailing_var_arg = true, value_name = "PROGRAM")]
@@ -23,7 +32,7 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let (program, arguments) = args.command.split_first().expect("clap requires a program");
     let variables = environment::variables(&args.device)?;
     let error = Command::new(program).args(arguments).envs(variables).exec();
-    eprintln!("softib: cannot run {}: {error}", program.display());
+    crate::say(format_args!("softib: cannot run {}: {error}", program.display()));
     // The statuses that a shell gives.
     Ok(ExitCode::from(if error.kind() == ErrorKind::NotFound { 127 } else { 126 }))
 }

@@ -162,3 +162,28 @@ fn sysfs_shows_the_address_that_its_reader_claims() {
     assert!(lines[0].starts_with("0000:0000:0000:0000:0000:ffff:7f2f:"), "{output}");
     assert!(lines[1] == lines[0] && lines[2].starts_with("-r"), "{output}");
 }
+
+#[test]
+fn every_command_has_an_example_and_is_completed_by_the_shell() {
+    let user = User::new();
+    let output = |arguments: &[&str]| stdout(user.command(SOFTIB).args(arguments));
+    let (help, script) = (output(&["--help"]), output(&["completions", "bash"]));
+    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let commands: Vec<_> = listed.map_while(|line| line.split_whitespace().next()).collect();
+    assert!(commands.contains(&"run") && !help.contains('\x1b'));
+    for command in commands.into_iter().filter(|command| *command != "help") {
+        assert!(output(&[command, "--help"]).contains(&format!("softib {command} ")), "{command}");
+        assert!(output(&[command, "--help"]).contains("Examples:"), "{command}");
+        assert!(script.contains(&format!("softib,{command})")), "{command}");
+    }
+}
+
+#[test]
+fn a_closed_pipe_ends_a_command_quietly() {
+    let user = User::new();
+    for line in ["env", "doctor", "profile", "completions zsh", "bench write --duration 0.01"] {
+        let (reader, writer) = std::io::pipe().unwrap();
+        drop(reader);
+        assert_eq!(stdout(user.command(SOFTIB).args(line.split(' ')).stdout(writer)), "");
+    }
+}

@@ -1,0 +1,7 @@
+//! Tells the build script of `softib-cli` where this crate's source is.
+
+fn main() {
+    let source = std::env::var("CARGO_MANIFEST_DIR").expect("Cargo sets it");
+    println!("cargo::metadata=source={source}");
+    println!("cargo::rerun-if-changed=Cargo.toml");
+}
