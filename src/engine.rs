@@ -22,8 +22,10 @@ const MAX_WINDOW: u64 = 256 * buffer_cost(4096);
 const PACING_SLACK: Duration = Duration::from_micros(500);
 /// How often one step fills and flushes the link, before it looks at what has arrived.
 const FLUSHES_PER_STEP: usize = 4;
-/// For how many steps a socket that never empties may put off the timers.
-const MAX_BACKLOGGED_STEPS: u32 = 2048;
+/// After so long without a step, the answers that a timer waits for may be in the socket already.
+const STALL: Duration = Duration::from_millis(1);
+/// For how many steps after that a socket that never empties may put off the timers.
+const CATCH_UP_STEPS: u32 = 2048;
 /// How long a device that closes waits for the socket to take its last packets.
 const LINGER: Duration = Duration::from_millis(400);
 
@@ -41,7 +43,8 @@ pub(crate) struct Engine {
     pub(crate) listeners: HashMap<CqId, Listeners>,
     pub(crate) event_handler: Option<Box<dyn FnMut(Event) + Send>>,
     pub(crate) cm_handler: Option<Box<dyn FnMut() + Send>>,
-    backlogged_steps: u32,
+    last_step: Instant,
+    catch_up_steps: u32,
 }
 
 impl Engine {
@@ -78,7 +81,8 @@ impl Engine {
             listeners: HashMap::new(),
             event_handler: None,
             cm_handler: None,
-            backlogged_steps: 0,
+            last_step: Instant::ZERO,
+            catch_up_steps: 0,
         };
         engine.set_faults(Instant::ZERO, &config.faults, config.seed)?;
         Ok(engine)
@@ -113,11 +117,12 @@ impl Engine {
             .link
             .receive(now, &mut |envelope, packet| faults.receive(now, adapter, envelope, packet));
         let delivered = faults.deliver(now, adapter);
-        // After a stall, the answers that a timer is waiting for may be in the socket already.
-        if received == Received::Some && self.backlogged_steps < MAX_BACKLOGGED_STEPS {
-            self.backlogged_steps += 1;
-        } else {
-            self.backlogged_steps = 0;
+        if now - std::mem::replace(&mut self.last_step, now) > STALL && self.catch_up_steps == 0 {
+            self.catch_up_steps = CATCH_UP_STEPS;
+        }
+        self.catch_up_steps =
+            if received == Received::Some { self.catch_up_steps.saturating_sub(1) } else { 0 };
+        if self.catch_up_steps == 0 {
             adapter.handle_timeout(now);
         }
         self.transmit(now);
@@ -157,11 +162,17 @@ impl Engine {
         self.adapter.part();
         self.transmit(now);
         let start = std::time::Instant::now();
-        while (self.faults.holds_outgoing() || self.link.is_blocked()) && start.elapsed() < LINGER {
+        while self.has_unsent() && start.elapsed() < LINGER {
             std::thread::yield_now();
+            // Only the link's clock goes on, and only the link hears what arrives.
+            self.link.receive(now + start.elapsed(), &mut |_, _| {});
+            self.link.flush(now + start.elapsed());
             self.transmit(now);
         }
-        let counters = self.counters();
+        let mut counters = self.counters();
+        if let held @ 1.. = self.link.held() {
+            *counters.drops.entry("unsent").or_default() += held as u64;
+        }
         self.diagnostics.finish(&self.adapter, &*self.link, &counters);
     }
 
@@ -176,6 +187,11 @@ impl Engine {
     /// Tells of whatever has gone wrong since the last call.
     pub(crate) fn explain(&mut self, now: Instant) {
         self.diagnostics.update(now, &mut self.adapter, &*self.link);
+    }
+
+    fn has_unsent(&self) -> bool {
+        let in_link = self.link.is_blocked() || self.link.held() > 0;
+        in_link || self.faults.holds_outgoing() || self.adapter.wants_to_transmit()
     }
 
     fn next_transmit(&self) -> Option<Instant> {

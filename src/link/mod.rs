@@ -79,6 +79,11 @@ pub(crate) trait Link: Sink + Send {
     /// Whether the last flush left packets waiting for the kernel to take more.
     fn is_blocked(&self) -> bool;
 
+    /// How many packets wait for news from the network.
+    fn held(&self) -> usize {
+        0
+    }
+
     /// When it next has to receive and flush, even if no descriptor says so.
     fn deadline(&self) -> Option<Instant> {
         None

@@ -12,10 +12,18 @@ use super::{check, interface_request, set_option_to};
 pub(crate) const BATCH: usize = 32;
 
 /// Binds a packet socket to an interface, and has that take frames for `mac` and for all groups.
-pub(crate) fn attach(socket: &Socket, interface: u32, mac: [u8; 6]) -> io::Result<()> {
+///
+/// A NIC drops the frames of a VLAN that its host is not in, unless it is told to take everything.
+pub(crate) fn attach(
+    socket: &Socket,
+    interface: u32,
+    mac: [u8; 6],
+    in_vlan: bool,
+) -> io::Result<()> {
     const PACKET_MR_UNICAST: u16 = 3;
     let [a, b, c, d, e, f] = mac;
-    for (mr_type, mr_alen) in [(PACKET_MR_UNICAST, 6), (libc::PACKET_MR_ALLMULTI as u16, 0)] {
+    let others = if in_vlan { libc::PACKET_MR_PROMISC } else { libc::PACKET_MR_ALLMULTI };
+    for (mr_type, mr_alen) in [(PACKET_MR_UNICAST, 6), (others as u16, 0)] {
         let (mr_ifindex, mr_address) = (interface as _, [a, b, c, d, e, f, 0, 0]);
         let membership = libc::packet_mreq { mr_ifindex, mr_type, mr_alen, mr_address };
         set_option_to(socket, libc::SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &membership)?;

@@ -38,6 +38,8 @@ fn each_is_reached_from_outside_and_by_the_others_whoever_has_left() {
     assert_eq!(seats, [0, 1, 2]);
     write_to_each(&outsider, &[&a, &b, &c]);
     write_to_each(&b, &[&a, &b, &c]);
+    let overtaken = |rig: &Rig| rig.device.counters().unwrap().dropped("out_of_sequence");
+    assert!([&a, &b, &c].iter().all(|rig| overtaken(rig) == 0));
 
     // The kernel now steers by another order, so packets have to be passed on.
     drop(a);
@@ -80,6 +82,25 @@ fn a_connection_request_finds_the_listener_and_its_answer_the_caller() {
     }
     let refusal = next(&call(&rigs[2], 7001));
     assert!(matches!(refusal, Event::Rejected { reason: RejectReason::INVALID_SERVICE_ID, .. }));
+}
+
+#[test]
+fn a_withdrawn_request_finds_its_device_after_the_listener_has_gone() {
+    let port = spare_port();
+    let [caller, _bystander, server] = [(); 3].map(|()| rig(Some(SHARED), port));
+    let id = |rig: &Rig| Id::new(&rig.device, PortSpace::Tcp, QpType::Rc).unwrap();
+    for _ in 0..10 {
+        let (listener, client) = (id(&server), id(&caller));
+        let address = listener.bind((SHARED, 0).into()).unwrap();
+        listener.listen(0).unwrap();
+        client.resolve(None, address).unwrap();
+        client
+            .connect(&Offer { qpn: caller.queue_pair(QpType::Rc).number(), ..Offer::default() })
+            .unwrap();
+        let Some(Event::Request(request, _)) = listener.wait_event(PATIENCE) else { panic!() };
+        drop((listener, client));
+        assert!(matches!(request.wait_event(PATIENCE), Some(Event::Rejected { .. })));
+    }
 }
 
 #[test]

@@ -198,6 +198,10 @@ impl Link for Ethernet {
         !self.port.is_empty()
     }
 
+    fn held(&self) -> usize {
+        self.neighbours.waiting()
+    }
+
     fn deadline(&self) -> Option<Instant> {
         let has_work =
             !self.looped.is_empty() || self.neighbours.has_resolved() && !self.is_blocked();

@@ -118,6 +118,10 @@ impl Neighbours {
         self.resolved.pop_front()
     }
 
+    pub(super) fn waiting(&self) -> usize {
+        self.held + self.resolved.len()
+    }
+
     pub(super) fn has_resolved(&self) -> bool {
         !self.resolved.is_empty()
     }

@@ -179,7 +179,7 @@ fn open_raw(
     socket.set_send_buffer_size(before_doubling(buffer))?;
     sys::set_option(&socket, libc::SOL_PACKET, libc::PACKET_VNET_HDR, 1)?;
     sys::set_filter(&socket, libc::SO_ATTACH_FILTER, &frames_for(station))?;
-    frames::attach(&socket, interface.index, station.mac.0)?;
+    frames::attach(&socket, interface.index, station.mac.0, station.vlan_id() != 0)?;
     let granted = socket.recv_buffer_size()?;
     Ok((Descriptor::Raw(socket), granted))
 }

@@ -52,7 +52,17 @@ struct Watched(Epoll);
 
 impl Watched {
     fn add(&self, socket: &Socket) -> io::Result<()> {
-        Ok(self.0.add(socket, EpollEvent::new(EpollFlags::EPOLLIN, socket.as_raw_fd() as u64))?)
+        self.add_with(socket, EpollFlags::empty())
+    }
+
+    /// A caller that cannot be accepted, for want of a descriptor, must not keep it ready.
+    fn add_listener(&self, socket: &Socket) -> io::Result<()> {
+        self.add_with(socket, EpollFlags::EPOLLET)
+    }
+
+    fn add_with(&self, socket: &Socket, flags: EpollFlags) -> io::Result<()> {
+        let event = EpollEvent::new(EpollFlags::EPOLLIN | flags, socket.as_raw_fd() as u64);
+        Ok(self.0.add(socket, event)?)
     }
 }
 

@@ -11,7 +11,8 @@ use softib_wire::{Envelope, Packet, icrc};
 
 use super::bounces::Bounces;
 use super::pacer::Pacer;
-use super::socket::scoped;
+use super::sharing::Seat;
+use super::socket::{is_private, scoped};
 use crate::link::capture::Capture;
 use crate::sys::messages::{Message, SEND_BATCH, Sender};
 
@@ -31,13 +32,16 @@ struct Batch {
     route: Route,
     bytes: Range<usize>,
     segment_len: usize,
+    /// The kernel gives a whole batch to one socket, so it holds packets for one device alone.
+    seat: Option<Seat>,
 }
 
 impl Batch {
     /// How many packets it holds, if one more of `len` bytes can join them.
-    fn place_for(&self, route: &Route, len: usize) -> Option<usize> {
+    fn place_for(&self, route: &Route, seat: Option<Seat>, len: usize) -> Option<usize> {
         let packets = self.bytes.len() / self.segment_len;
         let joins = self.route == *route
+            && self.seat == seat
             && len <= self.segment_len
             && self.bytes.len() == packets * self.segment_len
             && self.bytes.len() + len <= BATCH_BYTES
@@ -155,7 +159,7 @@ impl Outbox {
     /// difference that this makes, which leaves a corrupted packet corrupted.
     fn stop_segmenting(&mut self) {
         self.gso = false;
-        for Batch { route, bytes, segment_len } in std::mem::take(&mut self.batches) {
+        for Batch { route, bytes, segment_len, .. } in std::mem::take(&mut self.batches) {
             for (id, start) in (0..).zip(bytes.clone().step_by(segment_len)) {
                 let bytes = start..bytes.end.min(start + segment_len);
                 self.push(&route, bytes.clone());
@@ -172,8 +176,9 @@ impl Outbox {
 
     /// Adds the datagram at `bytes` to a batch, and returns the IPv4 ID that it gets there.
     fn push(&mut self, route: &Route, bytes: Range<usize>) -> u16 {
+        let seat = (!is_private(route.dst)).then(|| Seat::addressed_by(&self.bytes[bytes.clone()]));
         let open = self.batches.last_mut().filter(|_| self.gso);
-        match open.and_then(|batch| Some((batch.place_for(route, bytes.len())?, batch))) {
+        match open.and_then(|batch| Some((batch.place_for(route, seat, bytes.len())?, batch))) {
             // The kernel gives segment n the IPv4 ID n.
             Some((place, batch)) => {
                 batch.bytes.end = bytes.end;
@@ -184,6 +189,7 @@ impl Outbox {
                     route: *route,
                     bytes: bytes.clone(),
                     segment_len: bytes.len(),
+                    seat,
                 });
                 0
             }
@@ -202,8 +208,10 @@ impl Outbox {
 
     pub(super) fn has_room(&self) -> bool {
         let Some(last) = self.batches.last() else { return true };
-        let is_open =
-            || last.bytes.start < ENOUGH && last.place_for(&last.route, last.segment_len).is_some();
+        let is_open = || {
+            last.bytes.start < ENOUGH
+                && last.place_for(&last.route, last.seat, last.segment_len).is_some()
+        };
         self.batches.len() < SEND_BATCH && (last.bytes.end < ENOUGH || is_open())
     }
 

@@ -4,9 +4,9 @@
 //! takes a seat, which is the top byte of its QP numbers and CM IDs. Whichever device gets a packet
 //! that is another's passes it on over a Unix socket. None is in charge, so any may die.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, VecDeque};
 use std::io::{self, ErrorKind, Read};
-use std::net::SocketAddr;
+use std::net::{IpAddr, SocketAddr};
 use std::ops::RangeInclusive;
 use std::os::fd::{AsRawFd, RawFd};
 use std::sync::Arc;
@@ -14,7 +14,7 @@ use std::sync::Arc;
 use nix::sys::socket::{getsockopt, sockopt::PeerCredentials};
 use socket2::{Domain, SockAddr, Socket, Type};
 use softib_wire::cm::{CommId, Mad, Message, ServiceId};
-use softib_wire::{Datagram, Envelope, Packet, Qpn};
+use softib_wire::{Datagram, Envelope, Gid, Packet, Qpn, icrc};
 
 use super::Watched;
 use crate::sys::fork::Private;
@@ -26,6 +26,8 @@ const SEAT_AT: usize = 5;
 const LONGEST: usize = Packet::MAX_LEN + 64;
 /// How much one call takes from one socket.
 const BATCH: usize = 64;
+/// How many of the latest requests are followed. Each takes a descriptor.
+const CALLERS: usize = 32;
 
 /// A device's place among those on its address.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -39,6 +41,11 @@ impl Seat {
         Self((qpn.get() >> 16) as u8)
     }
 
+    #[inline]
+    pub(super) fn addressed_by(packet: &[u8]) -> Self {
+        Self(packet[SEAT_AT])
+    }
+
     pub(crate) fn qp_numbers(self) -> RangeInclusive<Qpn> {
         let first = u32::from(self.0) << 16;
         Qpn::truncate(first)..=Qpn::truncate(first | 0xffff)
@@ -50,6 +57,8 @@ impl Seat {
 enum Door {
     Seat(Seat),
     Service(ServiceId),
+    /// The sender of a request, and its ID for that.
+    Caller(IpAddr, CommId),
 }
 
 pub(super) struct Sharing {
@@ -58,6 +67,7 @@ pub(super) struct Sharing {
     send_buffer: usize,
     watched: Arc<Watched>,
     doors: HashMap<RawFd, (Door, Private<Socket>)>,
+    callers: VecDeque<Door>,
     /// Connections from the others.
     visitors: HashMap<RawFd, Private<Socket>>,
     /// Connections to the others.
@@ -73,10 +83,19 @@ impl Sharing {
         send_buffer: usize,
         watched: Arc<Watched>,
     ) -> io::Result<Self> {
-        let (doors, visitors, visits) = Default::default();
+        let (doors, callers, visitors, visits) = Default::default();
         let seat = Seat(0);
-        let mut this =
-            Self { address, seat, send_buffer, watched, doors, visitors, visits, dropped: 0 };
+        let mut this = Self {
+            address,
+            seat,
+            send_buffer,
+            watched,
+            doors,
+            callers,
+            visitors,
+            visits,
+            dropped: 0,
+        };
         loop {
             match this.open(Door::Seat(this.seat)) {
                 Err(error) if error.kind() == ErrorKind::AddrInUse && this.seat.0 < u8::MAX => {
@@ -90,7 +109,24 @@ impl Sharing {
     /// Has the kernel give each packet to the socket whose place in the order of binding is the
     /// packet's seat. That is its own device, until one leaves out of turn and the order changes.
     pub(super) fn steer(&self, socket: &Socket) {
-        let program = [filter::load_byte(SEAT_AT as u32), filter::RETURN_LOADED];
+        use filter::*;
+        const REQ: u32 = 0x10;
+        let (mad_attribute_at, mad_remote_id_at) = (36, 48);
+        let program = [
+            load_word(SEAT_AT as u32 - 1),
+            and(0xff_ffff),
+            if_equal(Qpn::MANAGEMENT.get(), 2, 0),
+            load_byte(SEAT_AT as u32),
+            RETURN_LOADED,
+            load_half(mad_attribute_at),
+            if_equal(REQ, 2, 0),
+            load_byte(mad_remote_id_at),
+            RETURN_LOADED,
+            // A request names no seat. If one device is stopped, a repeat may find another.
+            load_word(RANDOM),
+            modulo(u32::from(self.seat.0) + 1),
+            RETURN_LOADED,
+        ];
         if self.seat != Seat(0)
             && let Err(error) = sys::set_filter(socket, libc::SO_ATTACH_REUSEPORT_CBPF, &program)
         {
@@ -111,11 +147,41 @@ impl Sharing {
     /// Sends a datagram with a good ICRC on, and says yes, if it is for another device that exists.
     #[inline]
     pub(super) fn pass_on(&mut self, envelope: &Envelope, packet: &[u8], datagram: &[u8]) -> bool {
-        let door = match packet[SEAT_AT..][..3] {
-            [0, 0, 1] => addressee(packet).filter(|&door| !self.is_ours(door)),
-            _ => Some(Seat(packet[SEAT_AT])).filter(|&seat| seat != self.seat).map(Door::Seat),
-        };
-        door.is_some_and(|door| self.send(door, &Datagram::new(*envelope, datagram)))
+        let datagram = Datagram::new(*envelope, datagram);
+        if !is_management(packet) {
+            let seat = Seat::addressed_by(packet);
+            return seat != self.seat && self.send(Door::Seat(seat), &datagram);
+        }
+        for door in addressees(envelope.src(), packet).into_iter().flatten().flatten() {
+            if self.is_ours(door) {
+                self.follow_request(envelope.src(), packet);
+                return false;
+            } else if self.send(door, &datagram) {
+                return true;
+            }
+        }
+        false
+    }
+
+    /// From a request to its RTU, repeats and withdrawals must find this device, even if it has
+    /// stopped listening.
+    fn follow_request(&mut self, source: IpAddr, packet: &[u8]) {
+        match message(packet) {
+            Some(Message::Req(req)) if self.open(Door::Caller(source, req.local_id)).is_ok() => {
+                self.callers.push_back(Door::Caller(source, req.local_id));
+                if let Some(oldest) =
+                    (self.callers.len() > CALLERS).then(|| self.callers.pop_front())
+                {
+                    self.doors.retain(|_, (open, _)| Some(*open) != oldest);
+                }
+            }
+            Some(Message::Rtu(rtu)) => {
+                let door = Door::Caller(source, rtu.local_id);
+                self.callers.retain(|caller| *caller != door);
+                self.doors.retain(|_, (open, _)| *open != door);
+            }
+            _ => {}
+        }
     }
 
     pub(super) fn has_visitors(&self) -> bool {
@@ -126,7 +192,9 @@ impl Sharing {
     pub(super) fn serve(&mut self, fd: RawFd, mut deliver: impl FnMut(Datagram<'_>)) -> bool {
         if let Some((_, door)) = self.doors.get(&fd) {
             let callers = std::iter::from_fn(|| Private::open(|| Ok(door.accept()?.0)).ok());
-            for visitor in callers.take(BATCH).filter(|caller| is_this_user(caller)) {
+            for visitor in
+                callers.take(libc::SOMAXCONN as usize).filter(|caller| is_this_user(caller))
+            {
                 if visitor.set_nonblocking(true).and_then(|()| self.watched.add(&visitor)).is_ok() {
                     self.visitors.insert(visitor.as_raw_fd(), visitor);
                 }
@@ -137,7 +205,12 @@ impl Sharing {
             let Some(visitor) = self.visitors.get(&fd) else { break };
             match (&**visitor).read(&mut bytes) {
                 Ok(len @ 1..) => {
-                    Datagram::parse(&bytes[..len]).into_iter().for_each(&mut deliver);
+                    let Ok(datagram) = Datagram::parse(&bytes[..len]) else { continue };
+                    if is_management(datagram.payload) {
+                        let packet = &datagram.payload[..datagram.payload.len() - icrc::LEN];
+                        self.follow_request(datagram.envelope.src(), packet);
+                    }
+                    deliver(datagram);
                     any = true;
                 }
                 Err(error) if error.kind() == ErrorKind::WouldBlock => break,
@@ -152,6 +225,9 @@ impl Sharing {
         let Ok(len) = datagram.emit(&mut bytes) else { return false };
         let send = |socket: &Socket| socket.send_with_flags(&bytes[..len], libc::MSG_NOSIGNAL);
         let is_full = |error: &io::Error| error.kind() == ErrorKind::WouldBlock;
+        let is_absent = |error: &io::Error| {
+            matches!(error.kind(), ErrorKind::ConnectionRefused | ErrorKind::PermissionDenied)
+        };
 
         let known = if let Door::Seat(seat) = door { self.visits.remove(&seat) } else { None };
         let mut visit = known.map(|socket| (send(&socket), socket));
@@ -159,8 +235,8 @@ impl Sharing {
         if visit.as_ref().is_none_or(|(sent, _)| sent.as_ref().is_err_and(|e| !is_full(e))) {
             visit = match self.visit(door) {
                 Ok(socket) => Some((send(&socket), socket)),
-                Err(error) if is_full(&error) => None,
-                Err(_) => return false,
+                Err(error) if is_absent(&error) => return false,
+                Err(_) => None,
             };
         }
         self.dropped += u64::from(!matches!(visit, Some((Ok(_), _))));
@@ -181,7 +257,7 @@ impl Sharing {
         let socket = new_socket()?;
         socket.bind(&self.name(door)?)?;
         socket.listen(libc::SOMAXCONN)?;
-        self.watched.add(&socket)?;
+        self.watched.add_listener(&socket)?;
         self.doors.insert(socket.as_raw_fd(), (door, socket));
         Ok(())
     }
@@ -195,15 +271,31 @@ impl Sharing {
         SockAddr::unix(match door {
             Door::Seat(Seat(seat)) => format!("{root}/seat-{seat}"),
             Door::Service(ServiceId(service)) => format!("{root}/service-{service:x}"),
+            Door::Caller(source, CommId(id)) => {
+                format!("{root}/{:x}-{id:x}", u128::from_be_bytes(Gid::from(source).0))
+            }
         })
     }
 }
 
-/// Whom a packet to QP 1 is for: a request goes to its listener, and all else names an ID.
-fn addressee(packet: &[u8]) -> Option<Door> {
-    let CommId(id) = match Mad::parse(Packet::parse(packet).ok()?.payload).ok()?.message {
-        Message::Req(req) => return Some(Door::Service(req.service)),
-        Message::SidrReq(req) => return Some(Door::Service(req.service)),
+fn is_management(packet: &[u8]) -> bool {
+    packet.get(SEAT_AT..SEAT_AT + 3) == Some(&[0, 0, 1])
+}
+
+fn message(packet: &[u8]) -> Option<Message> {
+    Some(Mad::parse(Packet::parse(packet).ok()?.payload).ok()?.message)
+}
+
+/// Whom a packet to QP 1 may be for, likeliest first.
+fn addressees(source: IpAddr, packet: &[u8]) -> Option<[Option<Door>; 2]> {
+    let caller = |id| Some(Door::Caller(source, id));
+    let CommId(id) = match message(packet)? {
+        Message::Req(req) => return Some([caller(req.local_id), Some(Door::Service(req.service))]),
+        Message::SidrReq(req) => return Some([Some(Door::Service(req.service)), None]),
+        // The caller gives up before it has learnt our ID.
+        Message::Rej(rej) if rej.remote_id == CommId::default() => {
+            return Some([caller(rej.local_id), None]);
+        }
         Message::SidrRep(rep) => rep.request_id,
         Message::Mra(mra) => mra.remote_id,
         Message::Rej(rej) => rej.remote_id,
@@ -212,7 +304,7 @@ fn addressee(packet: &[u8]) -> Option<Door> {
         Message::Dreq(dreq) => dreq.remote_id,
         Message::Drep(drep) => drep.remote_id,
     };
-    Some(Door::Seat(Seat(id.to_be_bytes()[0])))
+    Some([Some(Door::Seat(Seat(id.to_be_bytes()[0]))), None])
 }
 
 /// Anyone can bind or call an abstract name.

@@ -66,6 +66,11 @@ impl Unbound {
     }
 }
 
+/// Whether `addr` is of the kind that a device claims for itself alone.
+pub(super) fn is_private(addr: IpAddr) -> bool {
+    matches!(addr, IpAddr::V4(addr) if addr.octets().starts_with(&[127, 47]))
+}
+
 /// A socket for one multicast group, since one that is bound to a unicast address gets none.
 pub(super) fn join(
     group: IpAddr,

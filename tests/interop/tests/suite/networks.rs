@@ -90,6 +90,26 @@ fn a_device_on_an_ethernet_link_answers_the_ping_of_rxes_host() {
     }
 }
 
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn a_device_that_closes_waits_to_learn_the_mac_of_rxe() {
+    use softib::verbs::{AddressVector, Destination, QKey, QpType, SendOp, SendRequest};
+    let cable = Cable::clean();
+    cable.count("datagrams", Raw(V4), "");
+    let mut config = softib::Config::default();
+    (config.addr, config.link) = (Some(Raw(V4).addr()), "raw:raw0".parse().unwrap());
+    let address = AddressVector::new(Rxe(V4).addr().into());
+    let to = Destination { address, qpn: softib::Qpn::truncate(0x99), qkey: QKey(1) };
+    {
+        let pd = softib::Device::with_config(config).unwrap().alloc_pd().unwrap();
+        let cq = pd.device().create_cq(1).unwrap();
+        let qp = pd.queue_pair(QpType::Ud, &cq, &cq).create().unwrap();
+        qp.listen(QKey(1)).unwrap();
+        qp.post_send(&SendRequest::inline(0, SendOp::SEND, b"last words").to(to)).unwrap();
+    }
+    wait_for("the datagram", PATIENCE, || (cable.packets("datagrams") == 1).then_some(()));
+}
+
 /// Linux hands a packet socket the UDP link's batches in one piece.
 #[test]
 #[ignore = "needs tests/interop/run"]
