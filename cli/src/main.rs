@@ -1,5 +1,6 @@
 //! The `softib` command.
 
+mod bar;
 mod bench;
 mod completions;
 mod doctor;
@@ -9,6 +10,7 @@ mod libraries;
 mod options;
 mod profile;
 mod run;
+mod sim;
 
 use std::io::{self, ErrorKind, Write};
 use std::process::ExitCode;
@@ -38,6 +40,8 @@ enum Command {
     Env(environment::Args),
     /// Explain a RoCEv2 capture: connections, goodput, loss, NAKs, stalls and bad ICRCs
     Inspect(inspect::Args),
+    /// Run a workload on a simulated cluster fabric: incast, PFC, ECMP, all-reduce, link failure
+    Sim(sim::Args),
     /// Check what this host offers a device, and say what to do about each problem
     Doctor(doctor::Args),
     /// Measure and check transfers between two processes, here or on two hosts
@@ -53,6 +57,7 @@ fn main() -> ExitCode {
         Command::Run(args) => run::main(args),
         Command::Env(args) => environment::main(args),
         Command::Inspect(args) => inspect::main(args),
+        Command::Sim(args) => sim::main(args),
         Command::Doctor(args) => doctor::main(args),
         Command::Bench(args) => bench::main(args),
         Command::Profile(args) => profile::main(args),

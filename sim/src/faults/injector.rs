@@ -112,6 +112,12 @@ impl<P: Clone> Injector<P> {
         self.stages.is_empty() && self.waiting.is_empty()
     }
 
+    /// How many packets have gone in and are yet to come out.
+    #[cfg(feature = "fabric")]
+    pub(crate) fn waiting(&self) -> usize {
+        self.waiting.len()
+    }
+
     /// Takes a packet. `keep` makes the value that will come out, and is not called for a drop.
     pub fn push(&mut self, now: Instant, passage: Passage<'_>, keep: impl FnOnce() -> P) {
         if let Some(fate) = self.decide(now, passage) {

@@ -57,6 +57,13 @@ impl Faults {
         self.rules.iter().any(|rule| rule.action.is_on_the_wire())
     }
 
+    /// The word for the first rule that is not about packets.
+    #[cfg(feature = "fabric")]
+    pub(crate) fn first_above_the_wire(&self) -> Option<String> {
+        let action = self.rules.iter().map(|rule| rule.action).find(|it| !it.is_on_the_wire())?;
+        Some(action.name().replace('_', "-"))
+    }
+
     /// Gives `adapter` the rules above the wire, in place of any before. Times count from `now`.
     pub fn sabotage(&self, adapter: &mut Adapter, now: Instant, seed: u64) {
         adapter.set_saboteur(now, above::saboteur(self, now, seed));

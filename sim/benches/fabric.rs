@@ -1,0 +1,59 @@
+//! How fast the fabric runs, in CPU time, as it grows in hosts and in data.
+//!
+//! `cargo bench -p softib-sim --features fabric`
+
+use std::process::ExitCode;
+
+use rustix::time::{ClockId, clock_gettime};
+use softib_sim::fabric::{Ending, Scenario};
+
+const LEAST_HOPS_PER_SECOND: f64 = 1e6;
+const MOST_SECONDS: f64 = 60.0;
+const MOST_MIB: u64 = 4096;
+/// How much more a packet-hop may cost with eight times the data.
+const MOST_GROWTH: f64 = 1.5;
+
+fn main() -> ExitCode {
+    let mut misses = Vec::new();
+    println!("variant     hosts     size  packet-hops   CPU s  M hops/s  peak MiB so far");
+    for variant in ["infiniband", "ethernet"] {
+        let runs = [(4, 8), (8, 1), (8, 8), (16, 1), (16, 8)].map(|(radix, mebibytes)| {
+            let (hops, seconds) = measure(variant, radix, mebibytes);
+            let (hosts, speed, peak) =
+                (radix * radix * radix / 4, hops as f64 / seconds, peak_mib());
+            let row = format!("{variant:10} {hosts:6} {mebibytes:4} MiB");
+            println!("{row} {hops:12} {seconds:7.2} {:9.2} {peak:16}", speed / 1e6);
+            if speed < LEAST_HOPS_PER_SECOND || seconds > MOST_SECONDS || peak > MOST_MIB {
+                misses.push(row);
+            }
+            speed
+        });
+        if runs[1] > MOST_GROWTH * runs[2] || runs[3] > MOST_GROWTH * runs[4] {
+            misses.push(format!("{variant}: time grows faster than packet-hops"));
+        }
+    }
+    misses.iter().for_each(|miss| println!("missed its target: {miss}"));
+    if misses.is_empty() { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+}
+
+/// The packet-hops of the built-in `fat-tree` at another size, and the seconds from text to report.
+fn measure(variant: &str, radix: u32, mebibytes: u32) -> (u64, f64) {
+    let (_, text) = Scenario::BUILT_IN.iter().find(|(name, _)| *name == "fat-tree").unwrap();
+    let text = text.replace("radix = 16", &format!("radix = {radix}"));
+    let text = text.replace("1MiB", &format!("{mebibytes}MiB"));
+    let start = cpu_seconds();
+    let report = text.parse::<Scenario>().and_then(|it| it.only(variant)).unwrap().run(1);
+    assert_eq!(report.variants[0].ending, Ending::Finished);
+    (report.variants[0].packet_hops, cpu_seconds() - start)
+}
+
+fn cpu_seconds() -> f64 {
+    let time = clock_gettime(ClockId::ProcessCPUTime);
+    time.tv_sec as f64 + time.tv_nsec as f64 / 1e9
+}
+
+fn peak_mib() -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap();
+    let mut words = status.split_whitespace().skip_while(|&word| word != "VmHWM:");
+    words.nth(1).unwrap().parse::<u64>().unwrap() >> 10
+}

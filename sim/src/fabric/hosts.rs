@@ -1,0 +1,184 @@
+//! The real transport, plugged into the network.
+
+use fastrand::Rng;
+use softib_transport::{Adapter, Config, CqId, PdId, QpTag, Route, Sink, buffer_cost};
+use softib_wire::{Envelope, Qpn, UDP_PORT, icrc};
+
+use super::events::{Alarms, Event};
+use super::network::{Channel, Network, Packet, largest_packet};
+use super::setup::Setup;
+use super::subnet;
+use super::topology::{NicId, NodeId, Role};
+use super::units::{Time, mix};
+
+/// A node has an adapter for each priority that it uses, so that a pause stops only its own.
+pub(super) struct Nic {
+    pub adapter: Adapter,
+    pub pd: PdId,
+    pub cq: CqId,
+    pub node: NodeId,
+    pub alarms: Alarms,
+    priority: u8,
+}
+
+pub(super) struct Hosts<'a> {
+    setup: &'a Setup,
+    pub nics: Vec<Nic>,
+    by_node: Vec<Vec<NicId>>,
+    /// The priorities in use, lowest first. Each has the lane of its index.
+    priorities: Vec<u8>,
+    rng: Rng,
+}
+
+/// Adapters are given more room than a scenario can ask for.
+pub(super) const WITHIN_LIMITS: &str = "a scenario's limits are within an adapter's";
+
+impl<'a> Hosts<'a> {
+    pub(super) fn new(setup: &'a Setup, seed: u64) -> Self {
+        let mut priorities: Vec<_> = setup.workloads.iter().map(|it| it.priority).collect();
+        priorities.extend(setup.hosts.dcqcn.map(|dcqcn| dcqcn.cnp_dscp >> 3));
+        priorities.sort_unstable();
+        priorities.dedup();
+        let by_node = vec![Vec::new(); setup.topology.nodes().len()];
+        Self { setup, nics: Vec::new(), by_node, priorities, rng: Rng::with_seed(seed) }
+    }
+
+    pub(super) fn lanes(&self) -> usize {
+        self.priorities.len()
+    }
+
+    /// A node's adapter for a priority, which is made on first use.
+    pub(super) fn nic(&mut self, node: NodeId, priority: u8) -> NicId {
+        self.find(node, priority).unwrap_or_else(|| {
+            let id = NicId::at(self.nics.len());
+            let mut adapter = Adapter::new(self.config(node, priority));
+            let pd = adapter.alloc_pd().expect(WITHIN_LIMITS);
+            let cq = adapter.create_cq(adapter.config().limits.max_cqe).expect(WITHIN_LIMITS);
+            self.nics.push(Nic { adapter, pd, cq, node, alarms: Alarms::default(), priority });
+            self.by_node[node.index()].push(id);
+            id
+        })
+    }
+
+    fn find(&self, node: NodeId, priority: u8) -> Option<NicId> {
+        let mut nics = self.by_node.get(node.index())?.iter().copied();
+        nics.find(|nic| self.nics[nic.index()].priority == priority)
+    }
+
+    fn config(&mut self, node: NodeId, priority: u8) -> Config {
+        let Setup { hosts, topology, .. } = self.setup;
+        let mut config = Config::new(subnet::address(node), self.rng.u128(..));
+        let first = u32::from(priority) << 21;
+        config.qp_numbers = Qpn::truncate(first)..=Qpn::truncate(first + (1 << 21) - 1);
+        config.limits.max_qp = 1 << 20;
+        (config.mtu, config.probe) = (hosts.mtu, hosts.probe);
+        let packets = hosts.window.map(|bytes| bytes / u64::from(hosts.mtu.bytes()));
+        config.window = packets.map(|packets| packets * buffer_cost(hosts.mtu.bytes()));
+
+        // An aggregation node sends to each of its switch's ports at that port's rate.
+        let ports = match topology.role(node) {
+            Role::Aggregator => {
+                topology.ports(topology.switch_of(node)).split_last().map(|it| it.1)
+            }
+            _ => Some(topology.ports(node)),
+        };
+        let rate = ports.into_iter().flatten().map(|&port| topology.link(port).rate).max();
+        if let (Some(mut dcqcn), Some(rate)) = (hosts.dcqcn, rate) {
+            dcqcn.line_rate = rate;
+            config.dcqcn = Some(dcqcn);
+            // A paced packet may find the port busy with another.
+            config.pacing_slack = Time::to_send(largest_packet(hosts.mtu), rate).duration();
+        }
+        config
+    }
+
+    /// Lets a node send a packet if its port is free, and sees to it that it is asked again.
+    pub(super) fn serve(&mut self, node: NodeId, network: &mut Network<'_>) {
+        let (port, now) = (self.setup.topology.uplink(node), network.events.now());
+        let mut wants_more = false;
+        for index in 0..self.by_node[node.index()].len() {
+            let id = self.by_node[node.index()][index];
+            let lane = self.lane(self.nics[id.index()].priority);
+            // A lane holds one packet of data, and CNPs pass it while it is paused.
+            while network.is_free(port) && self.nics[id.index()].adapter.wants_to_transmit() {
+                let (adapter, mut slot) = (&mut self.nics[id.index()].adapter, Slot::new());
+                match network.queued(Channel { port, lane }) {
+                    0 => adapter.poll_transmit(now.instant(), &mut slot),
+                    _ => adapter.poll_cnps(now.instant(), &mut slot),
+                }
+                let Some(packet) = self.wrap(id, slot) else { break };
+                network.submit(port, packet);
+            }
+            let Nic { adapter, alarms, .. } = &mut self.nics[id.index()];
+            wants_more |= adapter.wants_to_transmit();
+            if let Some(at) = adapter.poll_timeout().and_then(|at| alarms.book(now, at)) {
+                network.events.add(at, Event::Timer(id));
+            }
+        }
+        network.send(port);
+        if wants_more {
+            network.wake_when_free(port);
+        }
+    }
+
+    fn wrap(&self, id: NicId, Slot { route, sender, datagram }: Slot) -> Option<Box<Packet>> {
+        let (route, Nic { node, priority, .. }) = (route?, &self.nics[id.index()]);
+        // RoCEv2's rule for the source port, which is all that tells a pair's flows apart.
+        let src_port = 0xc000 | ((route.flow_label ^ route.flow_label >> 14) & 0x3fff) as u16;
+        let (src, dst) = ((subnet::address(*node), src_port), (route.dst, UDP_PORT));
+        let mut envelope = Envelope::between(src.into(), dst.into())?;
+        (envelope.traffic_class, envelope.hop_limit) = (route.traffic_class, route.hop_limit);
+        let destination = subnet::node_at(route.dst)?;
+        let ends = (node.index() as u64) << 32 | destination.index() as u64;
+        Some(Box::new(Packet {
+            envelope,
+            datagram,
+            sender,
+            destination,
+            receiver: self.find(destination, *priority)?,
+            flow: mix(ends, src_port.into()),
+            lane: self.lane(route.traffic_class >> 5),
+            came_by: None,
+            is_sealed: false,
+            is_lost: false,
+        }))
+    }
+
+    fn lane(&self, priority: u8) -> u8 {
+        self.priorities.partition_point(|&lower| lower < priority) as u8
+    }
+}
+
+/// A sink for one packet.
+struct Slot {
+    route: Option<Route>,
+    sender: QpTag,
+    datagram: Vec<u8>,
+}
+
+impl Slot {
+    fn new() -> Self {
+        Self { route: None, sender: QpTag::MANAGEMENT, datagram: Vec::new() }
+    }
+}
+
+impl Sink for Slot {
+    fn has_room(&self) -> bool {
+        self.route.is_none()
+    }
+
+    fn reserve(&mut self, len: usize) -> &mut [u8] {
+        self.datagram = vec![0; len + icrc::LEN];
+        &mut self.datagram[..len]
+    }
+
+    fn commit(&mut self, route: &Route, _len: usize) {
+        self.route = Some(*route);
+    }
+
+    fn set_sender(&mut self, qp: QpTag) {
+        if self.has_room() {
+            self.sender = qp;
+        }
+    }
+}

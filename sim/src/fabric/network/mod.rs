@@ -1,0 +1,345 @@
+//! Links and switches: how a packet gets from one port to the next.
+//!
+//! A switch stores a packet, and queues it at the port that it leaves by. Until then it counts
+//! against the buffer of the port that it came by, which is what credits and PFC guard. So a full
+//! queue holds up the links that feed it, and with them all else that they carry.
+
+mod deadlock;
+mod flow_control;
+mod forwarding;
+mod packet;
+mod port;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::rc::Rc;
+
+use fastrand::Rng;
+
+use self::forwarding::Router;
+pub(super) use self::packet::{Packet, largest_packet};
+use self::port::Lane;
+pub(super) use self::port::{Channel, Port};
+use super::events::{Events, NetworkEvent};
+use super::run::Tap;
+use super::setup::{FlowControl, Setup};
+use super::topology::{LinkId, NodeId, PortId};
+use super::units::{Time, mix};
+use crate::Passage;
+
+/// What the network has for the hosts.
+pub(super) enum Notice {
+    Delivery(Box<Packet>),
+    /// This node's port may take a packet.
+    Ready(NodeId),
+}
+
+/// Why a packet went no further.
+#[derive(Clone, Copy)]
+enum Loss {
+    /// Tail drop, or too little headroom.
+    BufferFull,
+    LinkDown,
+    NoRoute,
+    Fault,
+}
+
+impl Loss {
+    fn name(self) -> &'static str {
+        match self {
+            Self::BufferFull => "buffer_full",
+            Self::LinkDown => "link_down",
+            Self::NoRoute => "no_route",
+            Self::Fault => "fault",
+        }
+    }
+}
+
+pub(super) struct Network<'a> {
+    setup: &'a Setup,
+    pub events: Events,
+    pub ports: Vec<Port>,
+    /// Those of the first port, from the lowest priority up, then those of the next.
+    lanes: Vec<Lane>,
+    lanes_per_port: usize,
+    router: Router<'a>,
+    rng: Rng,
+    pub notices: VecDeque<Notice>,
+    pub taps: Vec<Tap>,
+    /// The bytes of all packets that exist.
+    pub under_way: u64,
+    /// How many lanes flow control is holding up.
+    stalled: usize,
+    pub drops: BTreeMap<&'static str, u64>,
+    pub pauses: u64,
+    pub reroutes: u64,
+}
+
+impl<'a> Network<'a> {
+    pub(super) fn new(setup: &'a Setup, lanes_per_port: usize, seed: u64) -> Self {
+        let mut events = Events::new(mix(seed, 1));
+        let (mut ports, mut lanes) = (Vec::new(), Vec::new());
+        for (index, link) in setup.topology.links.iter().enumerate() {
+            let id = LinkId::at(index);
+            for port in id.ports().map(|port| Port::new(setup, port, mix(seed, 2))) {
+                let is_counted =
+                    port.to_switch && setup.switches.flow_control == FlowControl::Credits;
+                let credits = if is_counted { port.thresholds.full as i64 } else { i64::MAX };
+                lanes.extend((0..lanes_per_port).map(|_| Lane { credits, ..Lane::default() }));
+                ports.push(port);
+            }
+            link.down.into_iter().for_each(|at| events.add(at.into(), NetworkEvent::Down(id)));
+            link.up.into_iter().for_each(|at| events.add(at.into(), NetworkEvent::Up(id)));
+        }
+        Self {
+            setup,
+            events,
+            ports,
+            lanes,
+            lanes_per_port,
+            router: Router::new(setup, mix(seed, 3)),
+            rng: Rng::with_seed(mix(seed, 4)),
+            notices: VecDeque::new(),
+            taps: Vec::new(),
+            under_way: 0,
+            stalled: 0,
+            drops: BTreeMap::new(),
+            pauses: 0,
+            reroutes: 0,
+        }
+    }
+
+    pub(super) fn handle(&mut self, event: NetworkEvent) {
+        match event {
+            NetworkEvent::Arrival(port) => self.arrive(port),
+            NetworkEvent::Free(port) => {
+                self.ports[port.index()].will_wake = false;
+                self.prompt(port);
+            }
+            NetworkEvent::Release(port) => {
+                self.ports[port.index()].releases.ring();
+                self.release(port);
+            }
+            NetworkEvent::Credit(channel, bytes) => {
+                self.lane_mut(channel).credits += i64::from(bytes);
+                self.end_stall(channel);
+            }
+            NetworkEvent::Pause(channel) => self.lane_mut(channel).is_paused = true,
+            NetworkEvent::Resume(channel) => {
+                self.lane_mut(channel).is_paused = false;
+                self.end_stall(channel);
+            }
+            NetworkEvent::Down(link) => self.set_link(link, false),
+            NetworkEvent::Up(link) => self.set_link(link, true),
+            NetworkEvent::Sweep => {
+                self.router.sweep(|port| self.ports[port.index()].is_up);
+                self.reroutes += 1;
+            }
+        }
+    }
+
+    pub(super) fn is_free(&self, port: PortId) -> bool {
+        self.ports[port.index()].free_at <= self.events.now()
+    }
+
+    pub(super) fn queued(&self, channel: Channel) -> u64 {
+        self.lane(channel).queued
+    }
+
+    /// The longest of a port's queues.
+    pub(super) fn deepest(&self, port: PortId) -> u64 {
+        self.channels(port).map(|channel| self.queued(channel)).max().unwrap_or(0)
+    }
+
+    /// Takes a packet from a host, for [`send`](Self::send) to send.
+    pub(super) fn submit(&mut self, port: PortId, packet: Box<Packet>) {
+        self.under_way += packet.size();
+        self.enqueue(port, packet);
+    }
+
+    /// Starts on the packet of the highest priority that may go, if the port is free.
+    pub(super) fn send(&mut self, port: PortId) {
+        if self.is_free(port)
+            && let Some(packet) = self.channels(port).rev().find_map(|it| self.dequeue(it))
+        {
+            self.transmit(port, packet);
+        }
+        if self.deepest(port) > 0 {
+            self.wake_when_free(port);
+        }
+    }
+
+    pub(super) fn wake_when_free(&mut self, id: PortId) {
+        let port = &mut self.ports[id.index()];
+        if port.free_at > self.events.now() && !std::mem::replace(&mut port.will_wake, true) {
+            self.events.add(port.free_at, NetworkEvent::Free(id));
+        }
+    }
+
+    /// A port may be able to send again.
+    fn prompt(&mut self, id: PortId) {
+        match &self.ports[id.index()] {
+            port if port.from_switch => self.send(id),
+            port => self.notices.push_back(Notice::Ready(port.owner)),
+        }
+    }
+
+    fn enqueue(&mut self, port: PortId, packet: Box<Packet>) {
+        let lane = self.lane_mut(Channel { port, lane: packet.lane });
+        lane.queued += packet.size();
+        lane.queue.push_back(packet);
+        let (queued, port) = (lane.queued, &mut self.ports[port.index()]);
+        if port.from_switch {
+            port.totals.peak = port.totals.peak.max(queued);
+            port.totals.recent_peak = port.totals.recent_peak.max(queued);
+        }
+    }
+
+    fn dequeue(&mut self, channel: Channel) -> Option<Box<Packet>> {
+        if !self.lane(channel).may_send() {
+            self.begin_stall(channel);
+            return None;
+        }
+        let mut packet = self.take_first(channel)?;
+        self.spend_credits(channel, packet.size());
+        let (left, port) = (self.queued(channel), &mut self.ports[channel.port.index()]);
+        if port.from_switch && packet.can_be_marked() {
+            let chance = self.setup.switches.ecn.chance(left);
+            if chance > 0.0 && self.rng.f64() < chance {
+                packet.mark();
+                port.totals.marks += 1;
+            }
+        }
+        Some(packet)
+    }
+
+    fn take_first(&mut self, channel: Channel) -> Option<Box<Packet>> {
+        let lane = self.lane_mut(channel);
+        let mut packet = lane.queue.pop_front()?;
+        lane.queued -= packet.size();
+        self.vacate(&mut packet);
+        Some(packet)
+    }
+
+    fn transmit(&mut self, id: PortId, mut packet: Box<Packet>) {
+        let (now, port) = (self.events.now(), &mut self.ports[id.index()]);
+        for tap in self.taps.iter_mut().filter(|tap| tap.link == id.link() && port.is_up) {
+            packet.seal();
+            tap.record(now, &packet);
+        }
+        port.free_at = now + Time::to_send(packet.size(), port.rate);
+        port.totals.packets += 1;
+        port.totals.bytes += packet.size();
+        packet.is_lost = !port.is_up;
+        port.wire.push_back(packet);
+        self.events.add_racing(port.free_at + port.latency, NetworkEvent::Arrival(id));
+    }
+
+    fn arrive(&mut self, id: PortId) {
+        let (now, port) = (self.events.now(), &mut self.ports[id.index()]);
+        let Some(packet) = port.wire.pop_front() else { return };
+        let (channel, size) = (Channel { port: id, lane: packet.lane }, packet.size());
+        let faults = match &mut port.faults {
+            _ if packet.is_lost => return self.lose_on_link(channel, size, Loss::LinkDown),
+            Some(faults) => faults,
+            None => return self.accept(id, packet),
+        };
+        let (packet, before) = (Rc::<Packet>::from(packet), faults.waiting());
+        let (peer, qp) = (packet.envelope.dst(), packet.sender);
+        let passage = Passage { packet: packet.without_icrc(), peer, qp };
+        faults.push(now.instant(), passage, || packet.clone());
+        drop(packet);
+        match faults.waiting() - before {
+            0 => self.lose_on_link(channel, size, Loss::Fault),
+            1 => {}
+            _ => {
+                self.under_way += size;
+                self.spend_credits(channel, size);
+            }
+        }
+        self.release(id);
+    }
+
+    /// Passes on the packets that fault rules have done with.
+    fn release(&mut self, id: PortId) {
+        let now = self.events.now().instant();
+        while let Some(faults) = &mut self.ports[id.index()].faults {
+            let Some((packet, damage)) = faults.pop(now) else {
+                let (next, port) = (faults.poll_timeout(), &mut self.ports[id.index()]);
+                if let Some(at) = next.and_then(|at| port.releases.book(self.events.now(), at)) {
+                    self.events.add(at, NetworkEvent::Release(id));
+                }
+                return;
+            };
+            let mut packet = Box::new(Rc::unwrap_or_clone(packet));
+            packet.suffer(damage);
+            self.accept(id, packet);
+        }
+    }
+
+    /// The node at the far end of `port` takes a packet.
+    fn accept(&mut self, port: PortId, mut packet: Box<Packet>) {
+        let Port { neighbour: switch, to_switch, .. } = self.ports[port.index()];
+        if !to_switch {
+            self.under_way -= packet.size();
+            return self.notices.push_back(Notice::Delivery(packet));
+        }
+        if !self.occupy(port, &mut packet) {
+            return self.lose(port, packet.size(), Loss::BufferFull);
+        }
+        packet.envelope.hop_limit = packet.envelope.hop_limit.saturating_sub(1);
+        let (place, loss) = match self.route(switch, &packet) {
+            None => (port, Loss::NoRoute),
+            Some(next) if !self.ports[next.index()].is_up => (next, Loss::LinkDown),
+            Some(next) if !self.has_room(next, &packet) => (next, Loss::BufferFull),
+            Some(next) => {
+                self.enqueue(next, packet);
+                return self.send(next);
+            }
+        };
+        self.vacate(&mut packet);
+        self.lose(place, packet.size(), loss);
+    }
+
+    fn set_link(&mut self, link: LinkId, is_up: bool) {
+        for id in link.ports() {
+            let port = &mut self.ports[id.index()];
+            port.is_up = is_up;
+            port.wire.iter_mut().for_each(|packet| packet.is_lost |= !is_up);
+            for channel in self.channels(id).filter(|_| !is_up) {
+                while let Some(packet) = self.take_first(channel) {
+                    self.lose(id, packet.size(), Loss::LinkDown);
+                }
+                self.end_stall(channel);
+            }
+        }
+        let noticed = self.events.now() + self.setup.manager.reroute_delay.into();
+        // One sweep takes in all that changed at one moment.
+        if self.router.last_sweep.replace(noticed) != Some(noticed) {
+            self.events.add(noticed, NetworkEvent::Sweep);
+        }
+    }
+
+    /// A packet never reached the buffer that its credits were for.
+    fn lose_on_link(&mut self, channel: Channel, size: u64, loss: Loss) {
+        self.return_credits(channel, size);
+        self.lose(channel.port, size, loss);
+    }
+
+    fn lose(&mut self, port: PortId, size: u64, loss: Loss) {
+        self.under_way -= size;
+        self.ports[port.index()].totals.drops += 1;
+        *self.drops.entry(loss.name()).or_default() += 1;
+    }
+
+    fn channels(&self, port: PortId) -> impl DoubleEndedIterator<Item = Channel> + use<> {
+        (0..self.lanes_per_port as u8).map(move |lane| Channel { port, lane })
+    }
+
+    fn lane(&self, Channel { port, lane }: Channel) -> &Lane {
+        &self.lanes[port.index() * self.lanes_per_port + usize::from(lane)]
+    }
+
+    fn lane_mut(&mut self, Channel { port, lane }: Channel) -> &mut Lane {
+        &mut self.lanes[port.index() * self.lanes_per_port + usize::from(lane)]
+    }
+}

@@ -1,0 +1,137 @@
+//! The sections that set up switches, the subnet manager and hosts.
+
+use std::time::Duration;
+
+use softib_transport::{AckTimeout, Dcqcn, Retries};
+use softib_wire::Mtu;
+
+use super::LATEST;
+use super::document::{Item, Read, Table};
+use crate::dcqcn;
+use crate::fabric::setup::{Ecn, FlowControl, Hosts, Manager, Paths, Pfc, Routing, Switches};
+use crate::fabric::topology::Topology;
+use crate::fabric::units::Size;
+use crate::faults::values;
+
+const MOST_BYTES: u64 = 1 << 30;
+const SECOND: Duration = Duration::from_secs(1);
+
+pub(super) fn switches(root: Table<'_>, topology: &Topology, mtu: Mtu) -> Read<Switches> {
+    let table = root.section("switches")?;
+    table.only(&["buffer", "delay", "flow_control", "routing", "flowlet_gap"])?;
+    let flow_controls =
+        [("credits", FlowControl::Credits), ("pfc", FlowControl::Pfc), ("none", FlowControl::None)];
+    let routings =
+        [("static", Routing::Static), ("ecmp", Routing::Ecmp), ("adaptive", Routing::Adaptive)];
+    let pfc = root.section("pfc")?.only(&["xoff", "xon", "headroom"])?;
+    let threshold = |key| pfc.maybe(key, |it| it.size(0..=MOST_BYTES));
+    let switches = Switches {
+        buffer: table.maybe("buffer", |it| it.size(8 << 10..=MOST_BYTES))?.unwrap_or(256 << 10),
+        delay: table.maybe("delay", |it| it.time(SECOND))?.unwrap_or(Duration::from_nanos(500)),
+        flow_control: (table.maybe("flow_control", |it| it.choice(&flow_controls))?)
+            .unwrap_or(FlowControl::Pfc),
+        routing: table.maybe("routing", |it| it.choice(&routings))?.unwrap_or(Routing::Ecmp),
+        flowlet_gap: (table.maybe("flowlet_gap", |it| it.time(LATEST))?)
+            .unwrap_or(Duration::from_micros(100)),
+        pfc: Pfc {
+            xoff: threshold("xoff")?,
+            xon: threshold("xon")?,
+            headroom: threshold("headroom")?,
+        },
+        ecn: ecn(root.section("ecn")?)?,
+    };
+    if switches.flow_control == FlowControl::Pfc {
+        let blamed = root.get("pfc").or(table.get("buffer")).or(root.get("link"));
+        check_pfc(&switches, topology, mtu)
+            .map_err(|it| blamed.unwrap_or(table.owner).problem(it))?;
+    }
+    Ok(switches)
+}
+
+fn check_pfc(switches: &Switches, topology: &Topology, mtu: Mtu) -> Result<(), String> {
+    for link in &topology.links {
+        let marks = switches.thresholds(link, mtu);
+        let headroom = marks.full - marks.xoff;
+        let problem = if marks.full > switches.buffer {
+            let (needed, buffer) = (Size(marks.full), Size(switches.buffer));
+            format!(
+                "needs {needed}, {} of it as headroom, and the buffer is {buffer}",
+                Size(headroom)
+            )
+        } else if marks.xon > marks.xoff {
+            format!("has `xon` above `xoff`, which is {}", Size(marks.xoff))
+        } else {
+            continue;
+        };
+        return Err(format!("PFC on {} {problem}", topology.link_name(link)));
+    }
+    Ok(())
+}
+
+fn ecn(table: Table<'_>) -> Read<Ecn> {
+    table.only(&["kmin", "kmax", "pmax"])?;
+    let threshold = |key| table.maybe(key, |it| it.size(0..=MOST_BYTES));
+    let ecn = Ecn {
+        kmin: threshold("kmin")?.unwrap_or(32 << 10),
+        kmax: threshold("kmax")?.unwrap_or(192 << 10),
+        pmax: table.maybe("pmax", |it| it.quantity(values::chance))?.unwrap_or(0.01),
+    };
+    if ecn.kmin > ecn.kmax {
+        let (kmin, kmax) = (Size(ecn.kmin), Size(ecn.kmax));
+        return Err(table.owner.problem(format!("`kmin` is {kmin}, above the {kmax} of `kmax`")));
+    }
+    Ok(ecn)
+}
+
+pub(super) fn manager(root: Table<'_>) -> Read<Manager> {
+    let table = root.section("subnet_manager")?.only(&["paths", "reroute_delay"])?;
+    let paths = [("up-down", Paths::UpDown), ("shortest", Paths::Shortest)];
+    Ok(Manager {
+        paths: table.maybe("paths", |it| it.choice(&paths))?.unwrap_or(Paths::UpDown),
+        reroute_delay: (table.maybe("reroute_delay", |it| it.time(LATEST))?)
+            .unwrap_or(Duration::from_millis(1)),
+    })
+}
+
+pub(super) fn hosts(root: Table<'_>) -> Read<Hosts> {
+    let table = root.section("hosts")?;
+    table.only(&["mtu", "ack_timeout", "retries", "window", "probe", "congestion_control"])?;
+    let controls = [("none", false), ("dcqcn", true)];
+    let has_dcqcn = table.maybe("congestion_control", |it| it.choice(&controls))? == Some(true);
+    let parameters = root.section("dcqcn")?;
+    Ok(Hosts {
+        mtu: table.maybe("mtu", mtu)?.unwrap_or(Mtu::Mtu4096),
+        ack_timeout: table.maybe("ack_timeout", ack_timeout)?.unwrap_or(AckTimeout::truncate(14)),
+        retries: Retries::truncate(
+            table.maybe("retries", |it| it.number(0..=7))?.unwrap_or(7) as u8
+        ),
+        window: table.maybe("window", |it| it.size(4 << 10..=MOST_BYTES))?,
+        probe: table.maybe("probe", Item::switch)?.unwrap_or(false),
+        dcqcn: Some(dcqcn(parameters)?).filter(|_| has_dcqcn),
+    })
+}
+
+fn mtu(item: &Item) -> Read<Mtu> {
+    let bytes = item.quantity(values::size)?;
+    let mtu = (1..=5).filter_map(Mtu::from_code).find(|mtu| u64::from(mtu.bytes()) == bytes);
+    mtu.ok_or_else(|| item.wrong("an MTU is 256, 512, 1024, 2048 or 4096"))
+}
+
+/// The shortest that a queue pair can have and that is no shorter than what is asked for.
+fn ack_timeout(item: &Item) -> Read<AckTimeout> {
+    let wanted = Some(item.time(60 * SECOND)?);
+    let mut timeouts = (1..32).map(AckTimeout::truncate);
+    Ok(timeouts.find(|timeout| timeout.duration() >= wanted).unwrap_or(AckTimeout::NEVER))
+}
+
+/// Each host's line rate is its link's.
+fn dcqcn(table: Table<'_>) -> Read<Dcqcn> {
+    let parameters = dcqcn::PARAMETERS.iter().filter(|(name, _)| *name != "line-rate");
+    let parameters: Vec<_> = parameters.map(|(name, set)| (name.replace('-', "_"), set)).collect();
+    table.only(&parameters.iter().map(|(key, _)| key.as_str()).collect::<Vec<_>>())?;
+    let mut settings = Dcqcn::default();
+    for (key, set) in &parameters {
+        table.maybe(key, |item| item.quantity(|text| set(&mut settings, text)))?;
+    }
+    Ok(settings)
+}

@@ -1,0 +1,236 @@
+//! Scenario files. `docs/fabric.md` has the format, and the rule for changing it.
+
+mod document;
+mod equipment;
+mod topology;
+mod workloads;
+
+use std::fmt;
+use std::fs::File;
+use std::io::Read as _;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+use std::time::Duration;
+
+use self::document::{Item, Problem, Read};
+use super::setup::Setup;
+
+const FORMAT: usize = 1;
+const MAX_FILE_LEN: u64 = 1 << 20;
+const MAX_VARIANTS: usize = 16;
+/// The latest time that a scenario can name.
+const LATEST: Duration = Duration::from_secs(3600);
+
+const SECTIONS: &[&str] = &[
+    "topology",
+    "link",
+    "switches",
+    "pfc",
+    "ecn",
+    "subnet_manager",
+    "hosts",
+    "dcqcn",
+    "workload",
+    "limits",
+];
+
+/// A fabric and its workloads, in one or more variants. It is parsed from TOML.
+pub struct Scenario {
+    pub(super) name: String,
+    pub(super) about: String,
+    pub(super) variants: Vec<Setup>,
+}
+
+/// Why a scenario was refused.
+#[derive(Clone, PartialEq, Eq)]
+pub struct ScenarioError {
+    path: Option<PathBuf>,
+    line: Option<usize>,
+    problem: String,
+}
+
+macro_rules! built_in {
+    ($($name:literal)*) => { &[$(($name, include_str!(concat!("../built_in/", $name, ".toml")))),*] };
+}
+
+impl Scenario {
+    /// The name and the text of each built-in scenario.
+    pub const BUILT_IN: &[(&str, &str)] = built_in! {
+        "incast" "pfc-victim" "ecmp-collision" "allreduce" "link-failure" "deadlock" "fat-tree"
+    };
+
+    /// The built-in scenario with this name, or else the one in the file at this path.
+    pub fn load(name_or_path: impl AsRef<Path>) -> Result<Self, ScenarioError> {
+        let path = name_or_path.as_ref();
+        let scenario = match Self::BUILT_IN.iter().find(|(name, _)| path.as_os_str() == *name) {
+            Some((_, text)) => text.parse(),
+            None => read(path).and_then(|text| text.parse()),
+        };
+        let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        scenario
+            .map(|scenario| Self { name, ..scenario })
+            .map_err(|error| ScenarioError { path: Some(path.into()), ..error })
+    }
+
+    /// What it says about itself.
+    pub fn about(&self) -> &str {
+        &self.about
+    }
+
+    /// The names of its variants.
+    pub fn variants(&self) -> impl Iterator<Item = &str> {
+        self.variants.iter().map(|setup| setup.name.as_str())
+    }
+
+    /// Leaves out every variant but this one.
+    pub fn only(mut self, variant: &str) -> Result<Self, ScenarioError> {
+        let names: Vec<_> = self.variants().collect();
+        if !names.contains(&variant) {
+            let names = names.join(", ");
+            return Err(ScenarioError::new(format!(
+                "no variant is `{variant}`; there are {names}"
+            )));
+        }
+        self.variants.retain(|setup| setup.name == variant);
+        Ok(self)
+    }
+}
+
+impl FromStr for Scenario {
+    type Err = ScenarioError;
+
+    fn from_str(text: &str) -> Result<Self, ScenarioError> {
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+        if text.len() as u64 > MAX_FILE_LEN {
+            return Err(too_long());
+        }
+        scenario(text).map_err(|problem| ScenarioError::at(text.as_bytes(), problem))
+    }
+}
+
+fn scenario(text: &str) -> Read<Scenario> {
+    let mut base = document::parse(text)?;
+    // The format comes first, as it decides what the rest means.
+    let unversioned = || base.problem(format!("a scenario starts with `format = {FORMAT}`"));
+    let format = base.table()?.get("format").ok_or_else(unversioned)?;
+    if format.number(1..=usize::from(u16::MAX))? > FORMAT {
+        return Err(format.wrong(format!("this softib reads {FORMAT}; a later one is needed")));
+    }
+    let root = base.table()?.only(&[&["format", "about", "variant"], SECTIONS].concat())?;
+    let about = root.maybe("about", Item::text)?.unwrap_or_default().to_owned();
+
+    let listed = base.remove("variant");
+    let listed = listed.as_ref().map(Item::table).transpose()?;
+    let variants = match &listed.map_or_else(Vec::new, |table| table.items())[..] {
+        [] => vec![setup("default", &base)?],
+        listed => variants(&base, listed)?,
+    };
+    Ok(Scenario { name: "scenario".into(), about, variants })
+}
+
+fn variants(base: &Item, listed: &[&Item]) -> Read<Vec<Setup>> {
+    if let Some(extra) = listed.get(MAX_VARIANTS) {
+        return Err(extra.problem(format!("there can be at most {MAX_VARIANTS} variants")));
+    }
+    let mut results = Vec::new();
+    for changes in listed {
+        document::check_name(changes, &changes.key, "-_")?;
+        changes.table()?.only(SECTIONS)?;
+        let mut changed = base.clone();
+        changed.change(changes);
+        results.push(setup(&changes.key, &changed));
+    }
+    // A mistake that all variants have is the fault of none.
+    let is_shared = results.windows(2).all(|two| two[0].as_ref().err() == two[1].as_ref().err());
+    let blame = |Problem { at, text }, variant: &Item| match is_shared {
+        true => Problem { at, text },
+        false => Problem { at, text: format!("in the variant `{}`, {text}", variant.key) },
+    };
+    let results = results.into_iter().zip(listed);
+    results.map(|(result, variant)| result.map_err(|problem| blame(problem, variant))).collect()
+}
+
+fn setup(name: &str, document: &Item) -> Read<Setup> {
+    let root = document.table()?;
+    let mut topology = topology::read(root)?;
+    let hosts = equipment::hosts(root)?;
+    let switches = equipment::switches(root, &topology, hosts.mtu)?;
+    let manager = equipment::manager(root)?;
+    let workloads = workloads::read(root, &mut topology)?;
+    let limits = root.section("limits")?.only(&["time", "memory"])?;
+    Ok(Setup {
+        name: name.to_owned(),
+        time_limit: limits.maybe("time", |it| it.time(LATEST))?.unwrap_or(Duration::from_secs(60)),
+        memory_limit: limits.maybe("memory", |it| it.size(1 << 20..=1 << 40))?.unwrap_or(4 << 30),
+        topology,
+        switches,
+        manager,
+        hosts,
+        workloads,
+    })
+}
+
+fn read(path: &Path) -> Result<String, ScenarioError> {
+    let mut bytes = Vec::new();
+    let result = File::open(path).and_then(|it| it.take(MAX_FILE_LEN + 1).read_to_end(&mut bytes));
+    let len = result.map_err(|cause| {
+        let names: Vec<_> = Scenario::BUILT_IN.iter().map(|(name, _)| *name).collect();
+        ScenarioError::new(format!("{cause}; the built-in scenarios are {}", names.join(", ")))
+    })?;
+    if len as u64 > MAX_FILE_LEN {
+        return Err(too_long());
+    }
+    // UTF-16 without a byte order mark passes for UTF-8 that is full of zeros.
+    let at = match (str::from_utf8(&bytes), bytes.iter().position(|&byte| byte == 0)) {
+        (Ok(text), None) => return Ok(text.to_owned()),
+        (Ok(_), Some(at)) => at,
+        (Err(error), _) => error.valid_up_to(),
+    };
+    Err(ScenarioError::at(&bytes, Problem { at, text: "not UTF-8; save the file as UTF-8".into() }))
+}
+
+fn too_long() -> ScenarioError {
+    ScenarioError::new(format!("a scenario can be at most {} MiB long", MAX_FILE_LEN >> 20))
+}
+
+impl ScenarioError {
+    fn new(problem: String) -> Self {
+        Self { path: None, line: None, problem }
+    }
+
+    fn at(text: &[u8], problem: Problem) -> Self {
+        let line = 1 + text.iter().take(problem.at).filter(|&&byte| byte == b'\n').count();
+        Self { line: Some(line), ..Self::new(problem.text) }
+    }
+}
+
+impl fmt::Display for ScenarioError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        /// It quotes the file, which may hold anything.
+        const LONGEST: usize = 600;
+        match (&self.path, self.line) {
+            (Some(path), Some(line)) => write!(f, "{}, line {line}: ", path.display())?,
+            (Some(path), None) => write!(f, "{}: ", path.display())?,
+            (None, Some(line)) => write!(f, "line {line}: ")?,
+            (None, None) => {}
+        }
+        let shown: String = self.problem.chars().take(LONGEST).collect();
+        let more = if shown.len() < self.problem.len() { "..." } else { "" };
+        write!(f, "{}{more}", super::report::printable(&shown))
+    }
+}
+
+/// The same as it displays, since `unwrap` and `main` are where it is often read.
+impl fmt::Debug for ScenarioError {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}
+
+impl std::error::Error for ScenarioError {}
+
+impl fmt::Debug for Scenario {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Scenario").field("name", &self.name).finish_non_exhaustive()
+    }
+}
