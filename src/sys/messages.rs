@@ -17,6 +17,8 @@ pub(crate) const RECEIVE_BATCH: usize = 8;
 const RECEIVE_BUFFER: usize = 1 << 16;
 /// The hop limit that a socket uses when a message names none.
 pub(crate) const DEFAULT_HOP_LIMIT: u8 = 64;
+/// The same for the traffic class: ECT(0), as most packets have it.
+pub(crate) const DEFAULT_TRAFFIC_CLASS: u8 = 2;
 
 /// One datagram, or several of `segment_len` bytes each, of which the last may be shorter.
 pub(crate) struct Message<'a> {
@@ -140,7 +142,7 @@ fn write_control(header: &mut libc::msghdr, message: &Message<'_>) {
     if message.segment_len < message.bytes.len() {
         push(libc::SOL_UDP, libc::UDP_SEGMENT, &(message.segment_len as u16).to_ne_bytes());
     }
-    if message.traffic_class != 0 {
+    if message.traffic_class != DEFAULT_TRAFFIC_CLASS {
         push(level, traffic_class, &c_int::from(message.traffic_class).to_ne_bytes());
     }
     if message.hop_limit != DEFAULT_HOP_LIMIT {

@@ -9,7 +9,7 @@ use crate::error::IoContext;
 use crate::host::{self, Interface};
 use crate::link::before_doubling;
 use crate::sys::fork::Private;
-use crate::sys::messages::DEFAULT_HOP_LIMIT;
+use crate::sys::messages::{DEFAULT_HOP_LIMIT, DEFAULT_TRAFFIC_CLASS};
 use crate::sys::set_option;
 use crate::{Config, Error, Lid, LinkLayer, Result};
 
@@ -129,6 +129,7 @@ fn prepare_to_send(socket: &Socket, interface: &Interface, config: &Config) -> i
         IpAddr::V4(addr) => {
             set_option(socket, libc::IPPROTO_IP, libc::IP_MTU_DISCOVER, libc::IP_PMTUDISC_DO)?;
             set_option(socket, libc::IPPROTO_IP, libc::IP_RECVERR, 1)?;
+            socket.set_tos_v4(DEFAULT_TRAFFIC_CLASS.into())?;
             socket.set_ttl_v4(hops)?;
             socket.set_multicast_ttl_v4(hops)?;
             socket.set_multicast_if_v4(&addr)
@@ -141,6 +142,7 @@ fn prepare_to_send(socket: &Socket, interface: &Interface, config: &Config) -> i
                 libc::IPV6_PMTUDISC_DO,
             )?;
             set_option(socket, libc::IPPROTO_IPV6, libc::IPV6_RECVERR, 1)?;
+            socket.set_tclass_v6(DEFAULT_TRAFFIC_CLASS.into())?;
             socket.set_unicast_hops_v6(hops)?;
             socket.set_multicast_hops_v6(hops)?;
             socket.set_multicast_if_v6(interface.index)

@@ -78,9 +78,11 @@ fn a_batch_that_the_kernel_refuses_is_sealed_again_and_sent_singly() {
 #[test]
 fn dscp_and_hop_limit_come_from_the_route() {
     let (mut a, mut b) = pair(true);
-    let route = Route { traffic_class: 0x68, hop_limit: 9, ..route_to(&b) };
-    for envelope in exchange(&mut a, &mut b, route, &[100, 100]) {
-        assert_eq!((envelope.traffic_class, envelope.hop_limit), (0x68, 9));
+    for (traffic_class, hop_limit) in [(0x68, 9), (0, 64), (2, 64)] {
+        let route = Route { traffic_class, hop_limit, ..route_to(&b) };
+        for envelope in exchange(&mut a, &mut b, route, &[100, 100]) {
+            assert_eq!((envelope.traffic_class, envelope.hop_limit), (traffic_class, hop_limit));
+        }
     }
 }
 
