@@ -139,8 +139,17 @@ impl Schedule {
         }
     }
 
+    /// Forgets a queue pair, so that none that gets its number later inherits a turn.
+    pub(crate) fn remove(&mut self, qp: &mut Qp) {
+        self.leave(qp);
+        if qp.booking.requester || qp.booking.responder {
+            let is_its = |turn: &Turn| matches!(*turn, Turn::Requester(of) | Turn::Responder(of) if of == qp.number());
+            self.turns.retain(|turn| !is_its(turn));
+        }
+    }
+
     /// Gives back a queue pair's share of its window, and its place in line.
-    pub(crate) fn leave(&mut self, qp: &mut Qp) {
+    fn leave(&mut self, qp: &mut Qp) {
         let Some((address, share)) = qp.booking.share.take() else { return };
         let Some(peer) = self.peers.get_mut(&address) else { return };
         if std::mem::take(&mut qp.booking.requester) {

@@ -80,7 +80,7 @@ impl Adapter {
         qp.reset(now, &mut self.shared);
         self.count_users(qp.spec(), |users| *users -= 1);
         self.shared.events.retain(|event| !matches!(event, Event::Qp(of, _) if *of == qpn));
-        self.schedule.leave(&mut qp);
+        self.schedule.remove(&mut qp);
         let booked = |at, qpn| self.qps.get(&qpn).is_some_and(|qp| qp.booking.timer == Some(at));
         self.schedule.timers.compact(self.qps.len(), booked);
         Ok(())

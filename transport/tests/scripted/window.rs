@@ -123,3 +123,22 @@ fn without_a_window_everything_goes_at_once() {
     s.wait(TIMEOUT);
     s.expect_numbers(0..2560);
 }
+
+#[test]
+fn a_queue_pair_inherits_no_turn_with_its_number() {
+    let mut s = Script::with(|setup| {
+        setup.qp_type = QpType::Uc;
+        setup.config.window = Some(16 * buffer_cost(MTU));
+        setup.config.qp_numbers = Qpn::truncate(2)..=Qpn::truncate(3);
+    });
+    let first = s.qpn;
+    s.post(1, WRITE, 4);
+    s.adapter.destroy_qp(s.now, first).unwrap();
+
+    s.spec.qp_type = QpType::Rc;
+    let [other, heir] = [(); 2].map(|()| s.add_qp(&attributes(), 3));
+    assert_eq!(heir, first);
+    s.qpn = other;
+    s.post(2, WRITE, 4);
+    s.expect_numbers([0]);
+}
