@@ -36,6 +36,27 @@ fn a_request_of_the_wrong_length_is_reported_with_that_length() {
 }
 
 #[test]
+fn a_local_request_has_no_bytes_whatever_list_it_is_given() {
+    let mut s = Script::new();
+    s.post(1, SendOp::Invalidate(Key(7)), 4);
+    s.expect_silence();
+    assert!(matches!(s.last_incident(), Incident::Failed { len: 0, .. }));
+}
+
+#[test]
+fn an_answer_is_awaited_from_the_first_packet_to_the_last_ack() {
+    let mut s = Script::new();
+    s.post(1, SendOp::SEND, 2 * MTU);
+    assert!(!s.adapter.awaits_answer(s.qpn));
+    s.expect_numbers(0..2);
+    for n in 0..2 {
+        assert!(s.adapter.awaits_answer(s.qpn));
+        s.receive(n, ack(0), &[]);
+    }
+    assert!(!s.adapter.awaits_answer(s.qpn));
+}
+
+#[test]
 fn a_wait_for_a_receive_that_has_no_limit_is_reported_once_after_a_second() {
     let report = Incident::RnrWait { dest_qp: PEER_QP, psn: psn(0) };
     for (rnr_retry, expected) in [(7, &[report][..]), (6, &[])] {

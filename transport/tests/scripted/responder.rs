@@ -21,7 +21,7 @@ fn a_send_is_scattered_over_its_receive_and_acknowledged_when_asked() {
 
     let done = s.expect_completions(&[(7, Success)])[0];
     assert_eq!((done.kind, done.len, done.src_qp), (WorkKind::Recv, 515, None));
-    assert_eq!(done.trailer, Trailer::Immediate(IMMEDIATE));
+    assert_eq!((done.trailer, done.source), (Trailer::Immediate(IMMEDIATE), Some(PEER)));
     assert_eq!(
         [s.bytes(1000, 300), s.bytes(0, 215)].concat(),
         [&[1; 256][..], &[2; 256], &[3; 3]].concat()
@@ -34,6 +34,15 @@ fn requests_that_arrive_together_draw_one_ack() {
     let mut s = Script::new();
     (0..5).for_each(|n| s.receive(n, WriteOnly(s.here(0, 1), None), &[9]));
     s.expect(4, ack(5));
+    s.expect_silence();
+}
+
+#[test]
+fn an_ack_that_is_owed_outlives_its_queue_pair() {
+    let mut s = Script::new();
+    s.receive(0, WriteOnly(s.here(0, 1), None), &[9]);
+    s.adapter.destroy_qp(s.now, s.qpn).unwrap();
+    s.expect(0, ack(1));
     s.expect_silence();
 }
 
@@ -213,6 +222,14 @@ fn a_repeat_rewinds_a_read_under_way_and_takes_no_slot() {
 }
 
 #[test]
+fn a_repeat_does_not_skip_responses_that_have_yet_to_be_sent() {
+    let mut s = Script::new();
+    s.receive(0, ReadRequest(s.here(0, 3 * MTU)), &[]);
+    s.receive(2, ReadRequest(s.here(2 * MTU, MTU)), &[]);
+    s.expect_numbers(0..3);
+}
+
+#[test]
 fn a_repeat_that_matches_nothing_remembered_draws_nothing() {
     let mut s = Script::with(|setup| setup.config.limits.max_rd_atomic = 2);
     for (n, packets) in [(0, 1), (1, 2), (3, 1)] {
@@ -228,6 +245,26 @@ fn a_repeat_that_matches_nothing_remembered_draws_nothing() {
     s.receive(3, ReadRequest(s.here(0, MTU)), &[]);
     s.expect_silence();
     assert!(s.is_untouched() && s.info().state == QpState::Rts);
+}
+
+#[test]
+fn a_repeat_just_past_the_end_of_a_read_draws_nothing() {
+    let mut s = Script::new();
+    s.receive(0, ReadRequest(s.here(0, MTU)), &[]);
+    s.receive(1, WriteOnly(s.here(0, 0), None), &[]);
+    s.expect_numbers(0..2);
+    s.receive(1, ReadRequest(s.here(0, 0)), &[]);
+    s.expect_silence();
+}
+
+#[test]
+fn a_repeat_makes_no_room_for_one_read_too_many() {
+    let mut s = Script::new();
+    let read = ReadRequest(s.here(0, 0));
+    s.receive(0, read, &[]);
+    s.expect_numbers([0]);
+    [1, 2, 0, 3].into_iter().for_each(|n| s.receive(n, read, &[]));
+    assert_eq!(s.last_incident(), Incident::Refused(Violation::TooManyReads(2)));
 }
 
 #[test]

@@ -73,6 +73,14 @@ fn refusals_and_lookups_read_as_linux_meant_them() {
 }
 
 #[test]
+fn the_vendor_id_of_a_lookup_lies_around_its_qp_number() {
+    let mut bytes = mads(&rxe_folder().join("cm-sidr-udaddy.pcap")).remove(1);
+    bytes[24 + 6..][..6].copy_from_slice(&[0x12, 0x34, 0, 0, 0x38, 0x56]);
+    let Message::SidrRep(rep) = Mad::parse(&bytes).unwrap().message else { panic!("no SIDR_REP") };
+    assert_eq!((rep.vendor_id, rep.qpn.get()), (0x12_3456, 0x38));
+}
+
+#[test]
 fn the_ip_header_holds_either_version() {
     for (capture, source, destination) in [
         ("cm-rping", "192.0.2.3:54944", "192.0.2.2"),
