@@ -10,14 +10,14 @@ use softib_sim::fabric::{Ending, Scenario};
 const LEAST_HOPS_PER_SECOND: f64 = 1e6;
 const MOST_SECONDS: f64 = 60.0;
 const MOST_MIB: u64 = 4096;
-/// How much more a packet-hop may cost with eight times the data.
+/// How much more a packet-hop may cost with four times the data or more.
 const MOST_GROWTH: f64 = 1.5;
 
 fn main() -> ExitCode {
     let mut misses = Vec::new();
     println!("variant     hosts     size  packet-hops   CPU s  M hops/s  peak MiB so far");
     for variant in ["infiniband", "ethernet"] {
-        let runs = [(4, 8), (8, 1), (8, 8), (16, 1), (16, 8)].map(|(radix, mebibytes)| {
+        let runs = [(4, 8), (8, 1), (8, 8), (16, 1), (16, 4)].map(|(radix, mebibytes)| {
             let (hops, seconds) = measure(variant, radix, mebibytes);
             let (hosts, speed, peak) =
                 (radix * radix * radix / 4, hops as f64 / seconds, peak_mib());

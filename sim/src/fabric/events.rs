@@ -6,11 +6,10 @@ use std::collections::{BTreeMap, BinaryHeap};
 use fastrand::Rng;
 use softib_transport::Instant;
 
-use super::network::Channel;
+use super::network::{Channel, Packet};
 use super::topology::{LinkId, NicId, PortId};
 use super::units::Time;
 
-#[derive(Clone, Copy)]
 pub(super) enum Event {
     Network(NetworkEvent),
     /// An adapter's deadline.
@@ -24,10 +23,9 @@ pub(super) enum Event {
     },
 }
 
-#[derive(Clone, Copy)]
 pub(super) enum NetworkEvent {
-    /// The oldest packet that a port has sent is at the other end, and through the switch's delay.
-    Arrival(PortId),
+    /// A packet that a port has sent is at the other end, and through the switch's delay.
+    Arrival(PortId, Packet),
     /// A port has finished with a packet.
     Free(PortId),
     /// Fault rules let go of a packet.

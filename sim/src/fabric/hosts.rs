@@ -2,14 +2,14 @@
 
 use fastrand::Rng;
 use softib_transport::{Adapter, Config, CqId, PdId, QpTag, Route, Sink, buffer_cost};
-use softib_wire::{Envelope, Qpn, UDP_PORT, icrc};
+use softib_wire::{Envelope, Qpn, UDP_PORT};
 
 use super::events::{Alarms, Event};
-use super::network::{Channel, Network, Packet, largest_packet};
+use super::network::{Channel, Network, Packet, Target, largest_packet};
 use super::setup::Setup;
 use super::subnet;
 use super::topology::{NicId, NodeId, Role};
-use super::units::{Time, mix};
+use super::units::Time;
 
 /// A node has an adapter for each priority that it uses, so that a pause stops only its own.
 pub(super) struct Nic {
@@ -24,7 +24,8 @@ pub(super) struct Nic {
 pub(super) struct Hosts<'a> {
     setup: &'a Setup,
     pub nics: Vec<Nic>,
-    by_node: Vec<Vec<NicId>>,
+    /// For each node, its adapters with their priorities.
+    by_node: Vec<Vec<(u8, NicId)>>,
     /// The priorities in use, lowest first. Each has the lane of its index.
     priorities: Vec<u8>,
     rng: Rng,
@@ -55,14 +56,13 @@ impl<'a> Hosts<'a> {
             let pd = adapter.alloc_pd().expect(WITHIN_LIMITS);
             let cq = adapter.create_cq(adapter.config().limits.max_cqe).expect(WITHIN_LIMITS);
             self.nics.push(Nic { adapter, pd, cq, node, alarms: Alarms::default(), priority });
-            self.by_node[node.index()].push(id);
+            self.by_node[node.index()].push((priority, id));
             id
         })
     }
 
     fn find(&self, node: NodeId, priority: u8) -> Option<NicId> {
-        let mut nics = self.by_node.get(node.index())?.iter().copied();
-        nics.find(|nic| self.nics[nic.index()].priority == priority)
+        self.by_node.get(node.index())?.iter().find(|(its, _)| *its == priority).map(|&(_, id)| id)
     }
 
     fn config(&mut self, node: NodeId, priority: u8) -> Config {
@@ -97,12 +97,14 @@ impl<'a> Hosts<'a> {
         let (port, now) = (self.setup.topology.uplink(node), network.events.now());
         let mut wants_more = false;
         for index in 0..self.by_node[node.index()].len() {
-            let id = self.by_node[node.index()][index];
-            let lane = self.lane(self.nics[id.index()].priority);
+            let (priority, id) = self.by_node[node.index()][index];
+            let lane = self.lane(priority);
             // A lane holds one packet of data, and CNPs pass it while it is paused.
             while network.is_free(port) && self.nics[id.index()].adapter.wants_to_transmit() {
-                let (adapter, mut slot) = (&mut self.nics[id.index()].adapter, Slot::new());
-                match network.queued(Channel { port, lane }) {
+                let (adapter, queued) =
+                    (&mut self.nics[id.index()].adapter, network.queued(Channel { port, lane }));
+                let mut slot = Slot::new(&mut network.scratch);
+                match queued {
                     0 => adapter.poll_transmit(now.instant(), &mut slot),
                     _ => adapter.poll_cnps(now.instant(), &mut slot),
                 }
@@ -121,7 +123,7 @@ impl<'a> Hosts<'a> {
         }
     }
 
-    fn wrap(&self, id: NicId, Slot { route, sender, datagram }: Slot) -> Option<Box<Packet>> {
+    fn wrap(&self, id: NicId, Slot { route, sender, bytes }: Slot<'_>) -> Option<Packet> {
         let (route, Nic { node, priority, .. }) = (route?, &self.nics[id.index()]);
         // RoCEv2's rule for the source port, which is all that tells a pair's flows apart.
         let src_port = 0xc000 | ((route.flow_label ^ route.flow_label >> 14) & 0x3fff) as u16;
@@ -129,19 +131,11 @@ impl<'a> Hosts<'a> {
         let mut envelope = Envelope::between(src.into(), dst.into())?;
         (envelope.traffic_class, envelope.hop_limit) = (route.traffic_class, route.hop_limit);
         let destination = subnet::node_at(route.dst)?;
-        let ends = (node.index() as u64) << 32 | destination.index() as u64;
-        Some(Box::new(Packet {
-            envelope,
-            datagram,
-            sender,
-            destination,
-            receiver: self.find(destination, *priority)?,
-            flow: mix(ends, src_port.into()),
-            lane: self.lane(route.traffic_class >> 5),
-            came_by: None,
-            is_sealed: false,
-            is_lost: false,
-        }))
+        let nic = self.find(destination, *priority)?;
+        let last_port = self.setup.topology.uplink(destination).opposite();
+        let target = Target { node: destination, nic, last_port };
+        let lane = self.lane(route.traffic_class >> 5);
+        Some(Packet::new(envelope, sender, *node, target, lane, bytes))
     }
 
     fn lane(&self, priority: u8) -> u8 {
@@ -150,26 +144,26 @@ impl<'a> Hosts<'a> {
 }
 
 /// A sink for one packet.
-struct Slot {
+struct Slot<'a> {
     route: Option<Route>,
     sender: QpTag,
-    datagram: Vec<u8>,
+    bytes: &'a mut Vec<u8>,
 }
 
-impl Slot {
-    fn new() -> Self {
-        Self { route: None, sender: QpTag::MANAGEMENT, datagram: Vec::new() }
+impl<'a> Slot<'a> {
+    fn new(bytes: &'a mut Vec<u8>) -> Self {
+        Self { route: None, sender: QpTag::MANAGEMENT, bytes }
     }
 }
 
-impl Sink for Slot {
+impl Sink for Slot<'_> {
     fn has_room(&self) -> bool {
         self.route.is_none()
     }
 
     fn reserve(&mut self, len: usize) -> &mut [u8] {
-        self.datagram = vec![0; len + icrc::LEN];
-        &mut self.datagram[..len]
+        self.bytes.resize(len, 0);
+        self.bytes
     }
 
     fn commit(&mut self, route: &Route, _len: usize) {

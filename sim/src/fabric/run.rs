@@ -2,7 +2,8 @@
 
 use std::io::{self, BufWriter, Write};
 
-use super::network::Packet;
+use softib_wire::Envelope;
+
 use super::topology::LinkId;
 use super::units::Time;
 use super::world::World;
@@ -81,10 +82,10 @@ pub(super) struct Tap {
 }
 
 impl Tap {
-    pub(super) fn record(&mut self, now: Time, packet: &Packet) {
+    pub(super) fn record(&mut self, now: Time, envelope: &Envelope, datagram: &[u8]) {
         if self.error.is_none() {
             self.record.clear();
-            pcap::append(&mut self.record, now.duration(), &packet.envelope, &packet.datagram);
+            pcap::append(&mut self.record, now.duration(), envelope, datagram);
             self.error = self.file.write_all(&self.record).err();
         }
     }

@@ -117,9 +117,14 @@ impl<'a> World<'a> {
             match notice {
                 Notice::Ready(node) => self.hosts.serve(node, &mut self.network),
                 Notice::Delivery(packet) => {
-                    let adapter = &mut self.hosts.nics[packet.receiver.index()].adapter;
-                    adapter.handle_datagram(now, &packet.envelope, packet.checked());
-                    self.follow_up(packet.receiver);
+                    let (id, checked) =
+                        (packet.target.nic, packet.checked(&mut self.network.scratch));
+                    self.hosts.nics[id.index()].adapter.handle_datagram(
+                        now,
+                        &packet.envelope(),
+                        checked,
+                    );
+                    self.follow_up(id);
                 }
             }
         }

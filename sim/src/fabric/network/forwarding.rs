@@ -14,7 +14,7 @@ pub(super) struct Router<'a> {
     /// Each switch hashes otherwise, or flows that met once would meet at every level.
     salt: u64,
     /// By switch and flow: the port of its last packet, and when that came.
-    flowlets: FxHashMap<(NodeId, u64), (PortId, Time)>,
+    flowlets: FxHashMap<(NodeId, u32), (PortId, Time)>,
     /// The time of the latest sweep that is planned or done.
     pub last_sweep: Option<Time>,
 }
@@ -32,7 +32,7 @@ impl<'a> Router<'a> {
 
 impl Network<'_> {
     pub(super) fn route(&mut self, switch: NodeId, packet: &Packet) -> Option<PortId> {
-        let last_port = self.setup.topology.uplink(packet.destination).opposite();
+        let last_port = packet.target.last_port;
         let last = self.ports[last_port.index()].owner;
         if switch == last {
             return Some(last_port);
@@ -42,12 +42,13 @@ impl Network<'_> {
         if choices.len() < 2 {
             return choices.first().copied();
         }
-        let hashed =
-            || (mix(salt ^ switch.index() as u64, packet.flow) % choices.len() as u64) as usize;
+        let hashed = || {
+            (mix(salt ^ switch.index() as u64, packet.flow.into()) % choices.len() as u64) as usize
+        };
         let (now, switches) = (self.events.now(), &self.setup.switches);
         match switches.routing {
             Routing::Static => {
-                Some(choices[tables.static_choice(switch, packet.destination, choices.len())])
+                Some(choices[tables.static_choice(switch, packet.target.node, choices.len())])
             }
             Routing::Ecmp => Some(choices[hashed()]),
             Routing::Adaptive => {

@@ -11,12 +11,11 @@ mod packet;
 mod port;
 
 use std::collections::{BTreeMap, VecDeque};
-use std::rc::Rc;
 
 use fastrand::Rng;
 
 use self::forwarding::Router;
-pub(super) use self::packet::{Packet, largest_packet};
+pub(super) use self::packet::{Packet, Target, largest_packet};
 use self::port::Lane;
 pub(super) use self::port::{Channel, Port};
 use super::events::{Events, NetworkEvent};
@@ -28,7 +27,7 @@ use crate::Passage;
 
 /// What the network has for the hosts.
 pub(super) enum Notice {
-    Delivery(Box<Packet>),
+    Delivery(Packet),
     /// This node's port may take a packet.
     Ready(NodeId),
 }
@@ -65,6 +64,8 @@ pub(super) struct Network<'a> {
     rng: Rng,
     pub notices: VecDeque<Notice>,
     pub taps: Vec<Tap>,
+    /// Where a packet's bytes are put together.
+    pub scratch: Vec<u8>,
     /// The bytes of all packets that exist.
     pub under_way: u64,
     /// How many lanes flow control is holding up.
@@ -100,6 +101,7 @@ impl<'a> Network<'a> {
             rng: Rng::with_seed(mix(seed, 4)),
             notices: VecDeque::new(),
             taps: Vec::new(),
+            scratch: Vec::new(),
             under_way: 0,
             stalled: 0,
             drops: BTreeMap::new(),
@@ -110,7 +112,7 @@ impl<'a> Network<'a> {
 
     pub(super) fn handle(&mut self, event: NetworkEvent) {
         match event {
-            NetworkEvent::Arrival(port) => self.arrive(port),
+            NetworkEvent::Arrival(port, packet) => self.arrive(port, packet),
             NetworkEvent::Free(port) => {
                 self.ports[port.index()].will_wake = false;
                 self.prompt(port);
@@ -151,7 +153,7 @@ impl<'a> Network<'a> {
     }
 
     /// Takes a packet from a host, for [`send`](Self::send) to send.
-    pub(super) fn submit(&mut self, port: PortId, packet: Box<Packet>) {
+    pub(super) fn submit(&mut self, port: PortId, packet: Packet) {
         self.under_way += packet.size();
         self.enqueue(port, packet);
     }
@@ -183,7 +185,7 @@ impl<'a> Network<'a> {
         }
     }
 
-    fn enqueue(&mut self, port: PortId, packet: Box<Packet>) {
+    fn enqueue(&mut self, port: PortId, packet: Packet) {
         let lane = self.lane_mut(Channel { port, lane: packet.lane });
         lane.queued += packet.size();
         lane.queue.push_back(packet);
@@ -194,7 +196,7 @@ impl<'a> Network<'a> {
         }
     }
 
-    fn dequeue(&mut self, channel: Channel) -> Option<Box<Packet>> {
+    fn dequeue(&mut self, channel: Channel) -> Option<Packet> {
         if !self.lane(channel).may_send() {
             self.begin_stall(channel);
             return None;
@@ -212,7 +214,7 @@ impl<'a> Network<'a> {
         Some(packet)
     }
 
-    fn take_first(&mut self, channel: Channel) -> Option<Box<Packet>> {
+    fn take_first(&mut self, channel: Channel) -> Option<Packet> {
         let lane = self.lane_mut(channel);
         let mut packet = lane.queue.pop_front()?;
         lane.queued -= packet.size();
@@ -220,34 +222,30 @@ impl<'a> Network<'a> {
         Some(packet)
     }
 
-    fn transmit(&mut self, id: PortId, mut packet: Box<Packet>) {
+    fn transmit(&mut self, id: PortId, mut packet: Packet) {
         let (now, port) = (self.events.now(), &mut self.ports[id.index()]);
         for tap in self.taps.iter_mut().filter(|tap| tap.link == id.link() && port.is_up) {
-            packet.seal();
-            tap.record(now, &packet);
+            tap.record(now, &packet.envelope(), packet.sealed(&mut self.scratch));
         }
         port.free_at = now + Time::to_send(packet.size(), port.rate);
         port.totals.packets += 1;
         port.totals.bytes += packet.size();
-        packet.is_lost = !port.is_up;
-        port.wire.push_back(packet);
-        self.events.add_racing(port.free_at + port.latency, NetworkEvent::Arrival(id));
+        packet.link_changes = port.changes;
+        self.events.add_racing(port.free_at + port.latency, NetworkEvent::Arrival(id, packet));
     }
 
-    fn arrive(&mut self, id: PortId) {
+    fn arrive(&mut self, id: PortId, packet: Packet) {
         let (now, port) = (self.events.now(), &mut self.ports[id.index()]);
-        let Some(packet) = port.wire.pop_front() else { return };
+        let is_lost = !port.is_up || port.changes != packet.link_changes;
         let (channel, size) = (Channel { port: id, lane: packet.lane }, packet.size());
         let faults = match &mut port.faults {
-            _ if packet.is_lost => return self.lose_on_link(channel, size, Loss::LinkDown),
+            _ if is_lost => return self.lose_on_link(channel, size, Loss::LinkDown),
             Some(faults) => faults,
             None => return self.accept(id, packet),
         };
-        let (packet, before) = (Rc::<Packet>::from(packet), faults.waiting());
-        let (peer, qp) = (packet.envelope.dst(), packet.sender);
-        let passage = Passage { packet: packet.without_icrc(), peer, qp };
-        faults.push(now.instant(), passage, || packet.clone());
-        drop(packet);
+        let (before, peer, qp) = (faults.waiting(), packet.envelope().dst(), packet.sender());
+        let passage = Passage { packet: packet.unsealed(&mut self.scratch), peer, qp };
+        faults.push(now.instant(), passage, || packet);
         match faults.waiting() - before {
             0 => self.lose_on_link(channel, size, Loss::Fault),
             1 => {}
@@ -263,21 +261,20 @@ impl<'a> Network<'a> {
     fn release(&mut self, id: PortId) {
         let now = self.events.now().instant();
         while let Some(faults) = &mut self.ports[id.index()].faults {
-            let Some((packet, damage)) = faults.pop(now) else {
+            let Some((mut packet, damage)) = faults.pop(now) else {
                 let (next, port) = (faults.poll_timeout(), &mut self.ports[id.index()]);
                 if let Some(at) = next.and_then(|at| port.releases.book(self.events.now(), at)) {
                     self.events.add(at, NetworkEvent::Release(id));
                 }
                 return;
             };
-            let mut packet = Box::new(Rc::unwrap_or_clone(packet));
-            packet.suffer(damage);
+            packet.suffer(damage, &mut self.scratch);
             self.accept(id, packet);
         }
     }
 
     /// The node at the far end of `port` takes a packet.
-    fn accept(&mut self, port: PortId, mut packet: Box<Packet>) {
+    fn accept(&mut self, port: PortId, mut packet: Packet) {
         let Port { neighbour: switch, to_switch, .. } = self.ports[port.index()];
         if !to_switch {
             self.under_way -= packet.size();
@@ -286,7 +283,7 @@ impl<'a> Network<'a> {
         if !self.occupy(port, &mut packet) {
             return self.lose(port, packet.size(), Loss::BufferFull);
         }
-        packet.envelope.hop_limit = packet.envelope.hop_limit.saturating_sub(1);
+        packet.hop_limit = packet.hop_limit.saturating_sub(1);
         let (place, loss) = match self.route(switch, &packet) {
             None => (port, Loss::NoRoute),
             Some(next) if !self.ports[next.index()].is_up => (next, Loss::LinkDown),
@@ -303,8 +300,7 @@ impl<'a> Network<'a> {
     fn set_link(&mut self, link: LinkId, is_up: bool) {
         for id in link.ports() {
             let port = &mut self.ports[id.index()];
-            port.is_up = is_up;
-            port.wire.iter_mut().for_each(|packet| packet.is_lost |= !is_up);
+            (port.is_up, port.changes) = (is_up, port.changes + 1);
             for channel in self.channels(id).filter(|_| !is_up) {
                 while let Some(packet) = self.take_first(channel) {
                     self.lose(id, packet.size(), Loss::LinkDown);

@@ -1,7 +1,6 @@
 //! One direction of a link: the queues before it, and the buffer behind it.
 
 use std::collections::VecDeque;
-use std::rc::Rc;
 
 use softib_transport::Rate;
 
@@ -25,6 +24,8 @@ pub(in crate::fabric) struct Port {
     pub(super) from_switch: bool,
     pub(super) to_switch: bool,
     pub(super) is_up: bool,
+    /// How often `is_up` has changed.
+    pub(super) changes: u8,
     pub(super) rate: Rate,
     /// How long a credit or a pause takes to come back.
     pub(super) delay: Time,
@@ -36,16 +37,14 @@ pub(in crate::fabric) struct Port {
     pub(super) free_at: Time,
     /// There is an event for that moment.
     pub(super) will_wake: bool,
-    /// The packets that are on their way, oldest first.
-    pub(super) wire: VecDeque<Box<Packet>>,
-    pub(super) faults: Option<Box<Injector<Rc<Packet>>>>,
+    pub(super) faults: Option<Box<Injector<Packet>>>,
     pub(super) releases: Alarms,
     pub totals: Totals,
 }
 
 #[derive(Default)]
 pub(super) struct Lane {
-    pub queue: VecDeque<Box<Packet>>,
+    pub queue: VecDeque<Packet>,
     /// The bytes in `queue`.
     pub queued: u64,
     /// The bytes that it may send. It is negative only if a fault rule has doubled a packet.
@@ -99,6 +98,7 @@ impl Port {
             from_switch: topology.role(owner) == Role::Switch,
             to_switch,
             is_up: true,
+            changes: 0,
             rate: link.rate,
             delay: link.delay.into(),
             latency: Time::from(link.delay)
@@ -106,7 +106,6 @@ impl Port {
             thresholds,
             free_at: Time::ZERO,
             will_wake: false,
-            wire: VecDeque::new(),
             faults,
             releases: Alarms::default(),
             totals: Totals::default(),

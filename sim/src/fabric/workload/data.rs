@@ -7,6 +7,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
+use rustc_hash::FxHashMap;
 use softib_transport::{Atomic, Fault, Memory};
 
 use crate::fabric::units::mix;
@@ -26,6 +27,19 @@ fn encode(eighths: impl Iterator<Item = i32>) -> Vec<u8> {
 
 /// Two periods, so that a whole one starts anywhere in the first.
 static NUMBERS: LazyLock<Vec<u8>> = LazyLock::new(|| encode((0..2 * COUNT).map(eighths)));
+
+/// The same bytes among the numbers, if they are there, so that they need not be kept.
+pub(in crate::fabric) fn find_bytes(bytes: &[u8]) -> Option<&'static [u8]> {
+    fn key(bytes: &[u8]) -> Option<u32> {
+        let start = u128::from_le_bytes(*bytes.first_chunk()?);
+        Some(mix(start as u64, (start >> 64) as u64) as u32)
+    }
+    static PLACES: LazyLock<FxHashMap<u32, u16>> = LazyLock::new(|| {
+        (0..PERIOD).step_by(4).filter_map(|at| Some((key(&NUMBERS[at..])?, at as u16))).collect()
+    });
+    let at = usize::from(*PLACES.get(&key(bytes)?)?);
+    NUMBERS.get(at..at + bytes.len()).filter(|&found| found == bytes)
+}
 
 /// A place in the list of numbers.
 #[derive(Clone, Copy)]
@@ -185,6 +199,14 @@ mod tests {
         };
         assert!(!is_wrong(&[(0, 0), (4096, 4096), (0, 0)]));
         assert!(is_wrong(&[(4096, 0)]) && is_wrong(&[(4096, 4096)]) && is_wrong(&[(0, 0), (0, 0)]));
+    }
+
+    #[test]
+    fn only_bytes_that_are_all_there_are_found() {
+        let mut bytes = Window::new(16000).bytes(8, 4096).to_vec();
+        assert_eq!(find_bytes(&bytes), Some(&bytes[..]));
+        bytes[4000] ^= 1;
+        assert_eq!(find_bytes(&bytes), None);
     }
 
     #[test]

@@ -7,6 +7,7 @@ mod tree;
 
 use std::time::Duration;
 
+pub(super) use self::data::find_bytes;
 pub(super) use self::driver::Driver;
 pub(super) use self::tree::Tree;
 use super::topology::NodeId;
