@@ -8,7 +8,7 @@ use super::events::{Alarms, Event};
 use super::network::{Channel, Network, Packet, Target, largest_packet};
 use super::setup::Setup;
 use super::subnet;
-use super::topology::{NicId, NodeId, Role};
+use super::topology::{NicId, NodeId, PortId, Role};
 use super::units::Time;
 
 /// A node has an adapter for each priority that it uses, so that a pause stops only its own.
@@ -18,14 +18,21 @@ pub(super) struct Nic {
     pub cq: CqId,
     pub node: NodeId,
     pub alarms: Alarms,
-    priority: u8,
+}
+
+/// Where a node is plugged in, and its adapter for each lane.
+#[derive(Clone, Copy)]
+struct Socket {
+    port: PortId,
+    switch: NodeId,
+    nics: [Option<NicId>; 8],
 }
 
 pub(super) struct Hosts<'a> {
     setup: &'a Setup,
     pub nics: Vec<Nic>,
-    /// For each node, its adapters with their priorities.
-    by_node: Vec<Vec<(u8, NicId)>>,
+    /// For each node.
+    sockets: Vec<Option<Socket>>,
     /// The priorities in use, lowest first. Each has the lane of its index.
     priorities: Vec<u8>,
     rng: Rng,
@@ -40,8 +47,13 @@ impl<'a> Hosts<'a> {
         priorities.extend(setup.hosts.dcqcn.map(|dcqcn| dcqcn.cnp_dscp >> 3));
         priorities.sort_unstable();
         priorities.dedup();
-        let by_node = vec![Vec::new(); setup.topology.nodes().len()];
-        Self { setup, nics: Vec::new(), by_node, priorities, rng: Rng::with_seed(seed) }
+        Self {
+            setup,
+            nics: Vec::new(),
+            sockets: vec![None; setup.topology.nodes().len()],
+            priorities,
+            rng: Rng::with_seed(seed),
+        }
     }
 
     pub(super) fn lanes(&self) -> usize {
@@ -50,19 +62,18 @@ impl<'a> Hosts<'a> {
 
     /// A node's adapter for a priority, which is made on first use.
     pub(super) fn nic(&mut self, node: NodeId, priority: u8) -> NicId {
-        self.find(node, priority).unwrap_or_else(|| {
-            let id = NicId::at(self.nics.len());
+        let (topology, lane) = (&self.setup.topology, usize::from(self.lane(priority)));
+        let (port, switch) = (topology.uplink(node), topology.switch_of(node));
+        let socket =
+            self.sockets[node.index()].get_or_insert(Socket { port, switch, nics: [None; 8] });
+        let id = *socket.nics[lane].get_or_insert(NicId::at(self.nics.len()));
+        if id.index() == self.nics.len() {
             let mut adapter = Adapter::new(self.config(node, priority));
             let pd = adapter.alloc_pd().expect(WITHIN_LIMITS);
             let cq = adapter.create_cq(adapter.config().limits.max_cqe).expect(WITHIN_LIMITS);
-            self.nics.push(Nic { adapter, pd, cq, node, alarms: Alarms::default(), priority });
-            self.by_node[node.index()].push((priority, id));
-            id
-        })
-    }
-
-    fn find(&self, node: NodeId, priority: u8) -> Option<NicId> {
-        self.by_node.get(node.index())?.iter().find(|(its, _)| *its == priority).map(|&(_, id)| id)
+            self.nics.push(Nic { adapter, pd, cq, node, alarms: Alarms::default() });
+        }
+        id
     }
 
     fn config(&mut self, node: NodeId, priority: u8) -> Config {
@@ -94,11 +105,9 @@ impl<'a> Hosts<'a> {
 
     /// Lets a node send a packet if its port is free, and sees to it that it is asked again.
     pub(super) fn serve(&mut self, node: NodeId, network: &mut Network<'_>) {
-        let (port, now) = (self.setup.topology.uplink(node), network.events.now());
-        let mut wants_more = false;
-        for index in 0..self.by_node[node.index()].len() {
-            let (priority, id) = self.by_node[node.index()][index];
-            let lane = self.lane(priority);
+        let Some(Socket { port, nics, .. }) = self.sockets[node.index()] else { return };
+        let (now, mut wants_more) = (network.events.now(), false);
+        for (lane, id) in (0..).zip(nics).filter_map(|(lane, id)| Some((lane, id?))) {
             // A lane holds one packet of data, and CNPs pass it while it is paused.
             while network.is_free(port) && self.nics[id.index()].adapter.wants_to_transmit() {
                 let (adapter, queued) =
@@ -108,7 +117,7 @@ impl<'a> Hosts<'a> {
                     0 => adapter.poll_transmit(now.instant(), &mut slot),
                     _ => adapter.poll_cnps(now.instant(), &mut slot),
                 }
-                let Some(packet) = self.wrap(id, slot) else { break };
+                let Some(packet) = self.wrap(node, lane, slot) else { break };
                 network.submit(port, packet);
             }
             let Nic { adapter, alarms, .. } = &mut self.nics[id.index()];
@@ -123,19 +132,24 @@ impl<'a> Hosts<'a> {
         }
     }
 
-    fn wrap(&self, id: NicId, Slot { route, sender, bytes }: Slot<'_>) -> Option<Packet> {
-        let (route, Nic { node, priority, .. }) = (route?, &self.nics[id.index()]);
+    fn wrap(
+        &self,
+        node: NodeId,
+        own_lane: u8,
+        Slot { route, sender, bytes }: Slot<'_>,
+    ) -> Option<Packet> {
+        let route = route?;
         // RoCEv2's rule for the source port, which is all that tells a pair's flows apart.
         let src_port = 0xc000 | ((route.flow_label ^ route.flow_label >> 14) & 0x3fff) as u16;
-        let (src, dst) = ((subnet::address(*node), src_port), (route.dst, UDP_PORT));
+        let (src, dst) = ((subnet::address(node), src_port), (route.dst, UDP_PORT));
         let mut envelope = Envelope::between(src.into(), dst.into())?;
         (envelope.traffic_class, envelope.hop_limit) = (route.traffic_class, route.hop_limit);
         let destination = subnet::node_at(route.dst)?;
-        let nic = self.find(destination, *priority)?;
-        let last_port = self.setup.topology.uplink(destination).opposite();
-        let target = Target { node: destination, nic, last_port };
+        let Socket { port, switch, nics } = self.sockets.get(destination.index())?.as_ref()?;
+        let nic = nics[usize::from(own_lane)]?;
+        let target = Target { node: destination, nic, switch: *switch, last_port: port.opposite() };
         let lane = self.lane(route.traffic_class >> 5);
-        Some(Packet::new(envelope, sender, *node, target, lane, bytes))
+        Some(Packet::new(envelope, sender, node, target, lane, bytes))
     }
 
     fn lane(&self, priority: u8) -> u8 {

@@ -6,6 +6,8 @@
 
 use std::net::{IpAddr, Ipv4Addr};
 
+use rustc_hash::FxHashMap;
+
 use super::setup::Paths;
 use super::topology::{FAR, NodeId, PortId, Role, Topology};
 
@@ -24,18 +26,17 @@ pub(super) fn node_at(address: IpAddr) -> Option<NodeId> {
 /// For each switch and destination, the ports that a packet may leave by.
 pub(super) struct Tables {
     first_switch: usize,
-    /// By the switch that the destination hangs on.
-    toward: Vec<Table>,
+    switches: usize,
+    /// By the switch that the destination hangs on, and then by switch: which list holds there.
+    toward: Vec<u32>,
+    /// Few of them differ, so each is kept once, which lets a large fabric's fit the cache.
+    lists: Vec<Box<[PortId]>>,
     /// How many ways a destination could have come to each node from a host.
     dividers: Vec<usize>,
 }
 
 /// A list of ports for each switch.
-#[derive(Default)]
-struct Table {
-    bounds: Vec<u32>,
-    ports: Vec<PortId>,
-}
+type Table = Vec<Box<[PortId]>>;
 
 impl Tables {
     /// Discovers the fabric over the ports that are up, and routes it.
@@ -44,23 +45,28 @@ impl Tables {
             |port| is_up(port) && topology.role(topology.neighbour(port)) == Role::Switch;
         let (ranks, order) = rank(topology, is_trunk);
         let sweep = Sweep { topology, is_trunk, ranks, order };
-        let toward = topology.all_switches().map(|switch| match paths {
-            _ if !has_endpoint(topology, switch) => Table::default(),
-            Paths::UpDown => sweep.up_down(switch),
-            Paths::Shortest => sweep.shortest(switch),
-        });
-        Self {
-            first_switch: topology.hosts,
-            toward: toward.collect(),
-            dividers: dividers(topology),
+        let (mut toward, mut lists, mut known) = (Vec::new(), Vec::new(), FxHashMap::default());
+        for last in topology.all_switches() {
+            let table = match paths {
+                _ if !has_endpoint(topology, last) => vec![Box::default(); topology.switches],
+                Paths::UpDown => sweep.up_down(last),
+                Paths::Shortest => sweep.shortest(last),
+            };
+            toward.extend(table.into_iter().map(|list| {
+                *known.entry(list).or_insert_with_key(|list| {
+                    lists.push(list.clone());
+                    lists.len() as u32 - 1
+                })
+            }));
         }
+        let (first_switch, switches) = (topology.hosts, topology.switches);
+        Self { first_switch, switches, toward, lists, dividers: dividers(topology) }
     }
 
     /// The ports of `switch` that lead to `last`, another switch. There are none if nothing does.
     pub(super) fn choices(&self, switch: NodeId, last: NodeId) -> &[PortId] {
-        let table = &self.toward[last.index() - self.first_switch];
-        let row = switch.index() - self.first_switch;
-        &table.ports[table.bounds[row] as usize..table.bounds[row + 1] as usize]
+        let [last, switch] = [last, switch].map(|it| it.index() - self.first_switch);
+        &self.lists[self.toward[last * self.switches + switch] as usize]
     }
 
     /// The one of `count` choices that static routing takes. Each level of a tree uses another
@@ -153,17 +159,16 @@ impl<F: Fn(PortId) -> bool> Sweep<'_, F> {
 
     /// Keeps the ports that are `allowed` and bring a packet one step nearer.
     fn table(&self, distances: &[u32], allowed: impl Fn(PortId) -> bool) -> Table {
-        let mut table = Table { bounds: vec![0], ports: Vec::new() };
-        for switch in self.topology.all_switches() {
-            table.ports.extend(self.topology.ports(switch).iter().filter(|&&port| {
+        let lists = self.topology.all_switches().map(|switch| {
+            let ports = self.topology.ports(switch).iter().copied().filter(|&port| {
                 let beyond = distances[self.topology.neighbour(port).index()];
                 beyond.checked_add(1) == Some(distances[switch.index()])
                     && (self.is_trunk)(port)
                     && allowed(port)
-            }));
-            table.bounds.push(table.ports.len() as u32);
-        }
-        table
+            });
+            ports.collect()
+        });
+        lists.collect()
     }
 }
 

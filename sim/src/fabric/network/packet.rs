@@ -30,7 +30,8 @@ pub(in crate::fabric) fn largest_packet(mtu: Mtu) -> u64 {
 pub(in crate::fabric) struct Target {
     pub node: NodeId,
     pub nic: NicId,
-    /// The port of a switch that leads to the node.
+    /// The switch that the node hangs on, and its port that leads there.
+    pub switch: NodeId,
     pub last_port: PortId,
 }
 
