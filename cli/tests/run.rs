@@ -169,6 +169,7 @@ fn every_command_has_an_example_and_is_completed_by_the_shell() {
     let output = |arguments: &[&str]| stdout(user.command(SOFTIB).args(arguments));
     let (help, script) = (output(&["--help"]), output(&["completions", "bash"]));
     let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1);
+    let listed = listed.filter(|line| !line.starts_with("   "));
     let commands: Vec<_> = listed.map_while(|line| line.split_whitespace().next()).collect();
     assert!(commands.contains(&"run") && !help.contains('\x1b'));
     for command in commands.into_iter().filter(|command| *command != "help") {
