@@ -5,8 +5,6 @@ use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
 use softib_transport::{Atomic, Fault, Memory};
 
-const PAGE: usize = 4096;
-
 /// A range of the process's address space, as [`Memory`] to register.
 ///
 /// The device reads and writes it while the program runs, as a NIC would. Nothing is pinned.
@@ -85,11 +83,7 @@ impl Memory for RawMemory {
     fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
         let from = self.at(offset, into.len())?;
         // SAFETY: `from` is in the range, which the mutable reference `into` cannot cover.
-        unsafe { self.copy(into.as_mut_ptr(), from, into.len())? };
-        if into.len() >= PAGE {
-            prefetch_page(from.wrapping_add(into.len()));
-        }
-        Ok(())
+        unsafe { self.copy(into.as_mut_ptr(), from, into.len()) }
     }
 
     /// Programs poll on the last byte or the last word, so that goes last and in one piece.
@@ -127,17 +121,6 @@ impl Memory for RawMemory {
         let apply = |old| Some(operation.apply(old));
         word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, apply).map_err(|_| Fault)
     }
-}
-
-/// The next packet's bytes, which the CPU would not fetch by itself across the end of a page.
-fn prefetch_page(start: *const u8) {
-    #[cfg(target_arch = "x86_64")]
-    for line in (0..PAGE).step_by(64) {
-        use std::arch::x86_64::{_MM_HINT_T1, _mm_prefetch};
-        // SAFETY: a prefetch changes nothing and never faults, whatever the address.
-        unsafe { _mm_prefetch::<_MM_HINT_T1>(start.wrapping_add(line).cast()) };
-    }
-    let _ = start;
 }
 
 #[cfg(test)]
