@@ -50,7 +50,11 @@ fn apply(faults: &Faults) {
         [0, 0, 1, 1000, 1 << 35].map(|millis| Instant::ZERO + Duration::from_millis(millis));
     for now in times {
         adapter.handle_timeout(now);
-        assert!(adapter.poll_timeout().is_none_or(|next| next > now), "a timer would spin");
+        // Spans that a late owner has slept through are played one after another.
+        while let Some(overdue) = adapter.poll_timeout().filter(|&next| next <= now) {
+            adapter.handle_timeout(now);
+            assert!(adapter.poll_timeout().is_none_or(|next| next > overdue), "a timer would spin");
+        }
         for opcode in [SEND_ONLY, ACKNOWLEDGE] {
             let mut packet = [0; 16];
             packet[0] = opcode;
