@@ -75,9 +75,8 @@ impl End {
         let (pd, cq) = (adapter.alloc_pd().unwrap(), adapter.create_cq(16).unwrap());
         let terms = Registration { pd, addr: 0, len: 1 << 16, access: Access::all() };
         let key = adapter.register(terms, Box::new(Buffer::from(vec![7; 1 << 16]))).unwrap();
-        let (qp_type, capacity) = (QpType::Rc, Capacity::default());
-        let spec =
-            QpSpec { qp_type, pd, send_cq: cq, recv_cq: cq, srq: None, capacity, signal_all: true };
+        let mut spec = QpSpec::new(QpType::Rc, pd, cq, cq);
+        spec.signal_all = true;
         Self { index, qpn: adapter.create_qp(spec).unwrap(), adapter, cq, key }
     }
 

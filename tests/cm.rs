@@ -21,7 +21,11 @@ fn a_connection_carries_private_data_and_then_a_write() {
         let (pd, cq) = (id.device().alloc_pd().unwrap(), id.device().create_cq(1).unwrap());
         (pd.queue_pair(QpType::Rc, &cq, &cq).create().unwrap(), cq)
     });
-    let offer = |qpn, data: &[u8]| Offer { qpn, private_data: data.into(), ..Offer::default() };
+    let offer = |qpn, data: &[u8]| {
+        let mut offer = Offer::new(qpn);
+        offer.private_data = data.into();
+        offer
+    };
 
     client.resolve(None, at("127.0.0.1", &server)).unwrap();
     client.connect(&offer(ours.0.number(), b"knock")).unwrap();
@@ -378,7 +382,7 @@ fn next(id: &Id) -> Event {
 fn terms() -> Offer {
     static NEXT: std::sync::atomic::AtomicU32 = std::sync::atomic::AtomicU32::new(2);
     let qpn = Qpn::truncate(NEXT.fetch_add(1, std::sync::atomic::Ordering::Relaxed));
-    Offer { qpn, ..Offer::default() }
+    Offer::new(qpn)
 }
 
 fn call(device: &Device, address: SocketAddr) -> Id {

@@ -211,7 +211,7 @@ impl World {
             Message::Rtu(it) => (it.local_id, it.remote_id) = (local, remote),
             Message::Drep(it) => (it.local_id, it.remote_id) = (local, remote),
             Message::SidrReq(it) => (it.request_id, it.service) = (local, service),
-            Message::SidrRep(it) => it.request_id = remote,
+            Message::SidrRep(it) => it.request_id = remote, _ => {}
         }
         self.receive(source, &mad.to_bytes());
         Some(())
@@ -240,7 +240,7 @@ impl World {
         use {EventKind as E, Phase as P};
         let parameters = self.adapter.cm().parameters(id).unwrap();
         assert!(parameters.max_rd_atomic.max(parameters.max_dest_rd_atomic) <= 16);
-        assert!(parameters.mtu <= Mtu::Mtu2048 && parameters.peer.ip() != BYSTANDER);
+        assert!(parameters.path_mtu <= Mtu::Mtu2048 && parameters.peer.ip() != BYSTANDER);
 
         let known = self.exchanges.iter_mut().find(|exchange| exchange.id == id);
         let (phase, service) = match (known, kind) {
@@ -290,7 +290,9 @@ fn qpn(dice: &mut Dice<'_>) -> Qpn {
 
 fn offer(dice: &mut Dice<'_>) -> Offer {
     let (depth, len) = dice.mostly((4, 1), [(0, 0), (17, 1), (4, 93), (4, 197)]);
-    Offer { qpn: qpn(dice), initiator_depth: depth, private_data: vec![3; len], ..Offer::default() }
+    let mut offer = Offer::new(qpn(dice));
+    (offer.initiator_depth, offer.private_data) = (depth, vec![3; len]);
+    offer
 }
 
 #[derive(Default)]

@@ -42,7 +42,8 @@ impl Id {
 
     /// The way to any device or multicast group, with this ID's traffic class.
     pub fn route_to(&self, gid: Gid) -> AddressVector {
-        let traffic_class = self.options().traffic_class;
-        AddressVector { traffic_class, hop_limit: 64, ..AddressVector::new(gid) }
+        let mut address = AddressVector::new(gid);
+        (address.traffic_class, address.hop_limit) = (self.options().traffic_class, 64);
+        address
     }
 }

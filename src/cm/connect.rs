@@ -83,7 +83,8 @@ impl Table {
             source.set_ip(localhost_like(to.address));
         }
         let header = IpHeader { source, destination: to.address }.to_bytes();
-        let offer = Offer { private_data: [&header, &offer.private_data[..]].concat(), ..*offer };
+        let mut offer = offer.clone();
+        offer.private_data.splice(..0, header);
         let mut target =
             Target::new(to.device.into(), ServiceId::new(entry.space, destination.port()));
         target.traffic_class = entry.options.traffic_class;
@@ -93,7 +94,8 @@ impl Table {
         let id = self.local.cm(|cm, now| match qp_type {
             QpType::Ud => cm.look_up(now, &target, &offer.private_data),
             QpType::Uc => {
-                cm.connect(now, &Target { transport: TransportType::UC, ..target }, &offer)
+                target.transport = TransportType::UC;
+                cm.connect(now, &target, &offer)
             }
             _ => cm.connect(now, &target, &offer),
         })?;

@@ -147,11 +147,9 @@ impl Id {
         else {
             return None;
         };
-        let agreed = table.local.cm(|cm, _| cm.parameters(id)).ok()?;
-        Some(Parameters {
-            ack_timeout: options.ack_timeout.unwrap_or(agreed.ack_timeout),
-            ..agreed
-        })
+        let mut agreed = table.local.cm(|cm, _| cm.parameters(id)).ok()?;
+        agreed.ack_timeout = options.ack_timeout.unwrap_or(agreed.ack_timeout);
+        Some(agreed)
     }
 
     fn take_event(&self, table: &mut Table) -> Option<Event> {

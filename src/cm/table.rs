@@ -225,7 +225,8 @@ impl Table {
                     continue;
                 }
                 EventKind::LookedUp { service, private_data } => {
-                    let offer = Offer { private_data, ..Offer::default() };
+                    let mut offer = Offer::default();
+                    offer.private_data = private_data;
                     self.on_request(id, service, QpType::Ud, offer);
                     continue;
                 }
@@ -243,6 +244,7 @@ impl Table {
                 EventKind::NotFound { status, private_data } => {
                     Event::NotFound { status, private_data }
                 }
+                _ => continue,
             };
             let Some(&key) = self.exchanges.get(&id) else { continue };
             match event {

@@ -105,7 +105,7 @@ impl Socket {
         let id = Id::new(self.pd.device(), PortSpace::Tcp, QpType::Rc)?;
         id.set_options(cm::Options {
             traffic_class: self.options.traffic_class,
-            ack_timeout: Some(Timeout::new(self.options.timeout.exponent())),
+            ack_timeout: Some(Timeout::new(self.options.timeout.code())),
             ..cm::Options::default()
         });
         Ok(id)
@@ -114,15 +114,13 @@ impl Socket {
     /// Our terms, with no greater depths than these.
     pub(super) fn offer(&self, connection: &Connection, responder: u8, initiator: u8) -> Offer {
         let depth = self.options.max_rd_atomic.min(self.pd.device().limits().max_rd_atomic);
-        Offer {
-            qpn: connection.qp.number(),
-            responder_resources: depth.min(responder),
-            initiator_depth: depth.min(initiator),
-            retry_count: self.options.retry_count.get(),
-            rnr_retry_count: self.options.rnr_retry.get(),
-            private_data: self.private_data.clone(),
-            ..Offer::default()
-        }
+        let mut offer = Offer::new(connection.qp.number());
+        offer.responder_resources = depth.min(responder);
+        offer.initiator_depth = depth.min(initiator);
+        offer.retry_count = self.options.retry_count.get();
+        offer.rnr_retry_count = self.options.rnr_retry.get();
+        offer.private_data = self.private_data.clone();
+        offer
     }
 }
 

@@ -91,10 +91,10 @@ impl Default for ConnectOptions {
 
 impl ConnectOptions {
     pub(super) fn attributes(&self, local: Endpoint, peer: Endpoint) -> QpAttributes {
-        let Self { traffic_class, hop_limit, .. } = *self;
         let mut attributes = QpAttributes::new(local.mtu.min(peer.mtu));
-        attributes.address =
-            AddressVector { traffic_class, hop_limit, ..AddressVector::new(peer.gid) };
+        attributes.address = AddressVector::new(peer.gid);
+        attributes.address.traffic_class = self.traffic_class;
+        attributes.address.hop_limit = self.hop_limit;
         attributes.dest_qp = peer.qpn;
         (attributes.sq_psn, attributes.rq_psn) = (local.psn, peer.psn);
         attributes.access = self.access;

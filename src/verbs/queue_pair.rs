@@ -73,16 +73,12 @@ impl QueuePairBuilder {
         {
             return Err(Error::OtherDevice);
         }
+        let mut spec =
+            QpSpec::new(self.qp_type, self.pd.id(), self.send_cq.id(), self.recv_cq.id());
+        spec.srq = self.srq.as_ref().map(SharedReceiveQueue::id);
+        (spec.capacity, spec.signal_all) = (self.capacity, self.signal_all);
         let mut engine = device.progress().lock()?;
-        let number = engine.adapter.create_qp(QpSpec {
-            qp_type: self.qp_type,
-            pd: self.pd.id(),
-            send_cq: self.send_cq.id(),
-            recv_cq: self.recv_cq.id(),
-            srq: self.srq.as_ref().map(SharedReceiveQueue::id),
-            capacity: self.capacity,
-            signal_all: self.signal_all,
-        })?;
+        let number = engine.adapter.create_qp(spec)?;
         let first_psn = engine.adapter.random_psn();
         drop(engine);
         Ok(QueuePair { number, first_psn, parts: self })

@@ -55,7 +55,7 @@ fn a_connection_request_finds_the_listener_and_its_answer_the_caller() {
     let rigs = [(); 3].map(|()| rig(Some(SHARED), port));
     let id = |rig: &Rig| Id::new(&rig.device, PortSpace::Tcp, QpType::Rc).unwrap();
     let next = |id: &Id| id.wait_event(PATIENCE).expect("an event");
-    let offer = |qp: &QueuePair| Offer { qpn: qp.number(), ..Offer::default() };
+    let offer = |qp: &QueuePair| Offer::new(qp.number());
     let call = |from: &Rig, service| {
         let (client, qp) = (id(from), from.queue_pair(QpType::Rc));
         client.resolve(None, (SHARED, service).into()).unwrap();
@@ -94,9 +94,7 @@ fn a_withdrawn_request_finds_its_device_after_the_listener_has_gone() {
         let address = listener.bind((SHARED, 0).into()).unwrap();
         listener.listen(0).unwrap();
         client.resolve(None, address).unwrap();
-        client
-            .connect(&Offer { qpn: caller.queue_pair(QpType::Rc).number(), ..Offer::default() })
-            .unwrap();
+        client.connect(&Offer::new(caller.queue_pair(QpType::Rc).number())).unwrap();
         let Some(Event::Request(request, _)) = listener.wait_event(PATIENCE) else { panic!() };
         drop((listener, client));
         assert!(matches!(request.wait_event(PATIENCE), Some(Event::Rejected { .. })));

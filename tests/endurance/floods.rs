@@ -89,7 +89,7 @@ fn a_flood_of_connection_requests_is_bounded_by_the_backlog() {
         // The flood repeats a real request, each time from another queue pair.
         let (caller, stranger) = (id(&client), Stranger::at([127, 49, 0, 3].into(), &victim));
         caller.resolve(None, (stranger.local().ip(), 7471).into()).unwrap();
-        caller.connect(&Offer { qpn: Qpn::truncate(2), ..Offer::default() }).unwrap();
+        caller.connect(&Offer::new(Qpn::truncate(2))).unwrap();
         let (header, mad) = stranger.receive_mad();
         let Message::Req(mut req) = mad.message else { panic!("{mad:?}") };
         let (from, to) = (stranger.local().ip(), victim.device.addr());

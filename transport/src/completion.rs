@@ -114,15 +114,22 @@ impl fmt::Display for Status {
 /// What kind of work request a completion ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum WorkKind {
+    /// A SEND.
     Send,
+    /// An RDMA WRITE.
     Write,
+    /// An RDMA READ.
     Read,
+    /// An atomic compare-and-swap.
     CompareSwap,
+    /// An atomic fetch-and-add.
     FetchAdd,
+    /// An indivisible write of eight bytes.
     AtomicWrite,
+    /// The binding of a memory window.
     Bind,
+    /// The invalidation of a local memory window.
     Invalidate,
     /// A receive that a SEND filled, or that failed.
     Recv,

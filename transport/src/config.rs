@@ -40,7 +40,8 @@ pub struct Config {
     pub min_ack_timeout: Duration,
     /// Multiplies every wait that can end in an error.
     pub timeout_scale: u32,
-    /// Look for [misuse](crate::Misuse), which reads each send buffer twice more.
+    /// [Report](crate::Report) mistakes that may go unnoticed here and fail on hardware. That reads
+    /// each send buffer twice more.
     pub strict: bool,
 }
 

@@ -36,7 +36,7 @@ pub struct Counters {
     pub cnps_sent: u64,
     /// Congestion notifications received and acted on.
     pub cnps_received: u64,
-    /// Packets dropped, by the [name](crate::Discard::name) of the reason.
+    /// Packets dropped, by reason: `bad_icrc`, `duplicate`, `unknown_qp` and so on.
     pub drops: BTreeMap<&'static str, u64>,
     /// Faults that were injected, by kind: `drop`, `rnr`, `port_down` and so on.
     pub faults: BTreeMap<&'static str, u64>,

@@ -14,7 +14,8 @@ use crate::{Access, AccessError, QpEvent, QpState, QpType, Remote, Status, Windo
 /// A wait for the peer to post a receive is reported once it has lasted this long.
 pub const LONG_RNR_WAIT: Duration = Duration::from_secs(1);
 
-/// An incident, and where it happened.
+/// An account of a dropped packet, a refused request or failed work. It displays as one line,
+/// whose wording may change.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Report {
@@ -23,13 +24,16 @@ pub struct Report {
     /// The other end, if it is known.
     pub peer: Option<IpAddr>,
     /// What happened.
+    #[doc(hidden)]
     pub incident: Incident,
     /// The queue pair's [progress](crate::QpInfo::progress) at the time.
+    #[doc(hidden)]
     pub progress: u64,
 }
 
 impl Report {
     /// The words for where it happened, to go before those for what.
+    #[doc(hidden)]
     pub fn place(&self) -> String {
         match (self.qpn, self.peer) {
             (Some(qpn), Some(peer)) => format!("QP {qpn} (peer {peer}): "),

@@ -4,6 +4,9 @@
 //! does with them, but it has no socket, clock or thread. Its owner calls verbs on it, gives it
 //! packets and the time through `handle_*`, and takes packets, events and the next deadline from
 //! `poll_*`. The live device and the simulator both run it.
+//!
+//! Items that this documentation hides are there for softib's other crates. They are not part of
+//! the API, and may change in any release.
 
 #![forbid(unsafe_code)]
 
@@ -33,7 +36,7 @@ mod timers;
 mod window;
 mod work;
 
-pub use adapter::{Adapter, Parting};
+pub use adapter::Adapter;
 pub use completion::{Completion, Status, WorkKind};
 pub use config::{Config, Limits, node_guid};
 pub use congestion::{Dcqcn, Rate};
@@ -41,16 +44,24 @@ pub use counters::Counters;
 pub use cq::{CqId, Notify};
 pub use error::{Error, Object};
 pub use event::{Event, QpEvent};
-pub use incident::{Discard, Failure, Heard, Incident, LONG_RNR_WAIT, Misuse, Report, Violation};
+pub use incident::Report;
 pub use memory::{Atomic, Buffer, Fault, Memory};
-pub use protection::{Access, AccessError, Binding, PdId, Registration, WindowError, WindowType};
+pub use protection::{Access, Binding, PdId, Registration, WindowType};
 pub use qp::{
     AckTimeout, AddressVector, AttributeMask, Capacity, QpAttributes, QpChange, QpInfo, QpSpec,
     QpState, QpType, Retries,
 };
 pub use receive_queue::{SrqAttributes, SrqId};
-pub use sabotage::{Health, QpTag, Saboteur};
+pub use sabotage::Health;
 pub use sink::{Route, Sink};
 pub use time::Instant;
 pub use window::buffer_cost;
 pub use work::{Data, Destination, RecvRequest, Remote, SendFlags, SendOp, SendRequest, Sge};
+
+#[doc(hidden)]
+pub use {
+    adapter::Parting,
+    incident::{Discard, Failure, Heard, Incident, LONG_RNR_WAIT, Misuse, Violation},
+    protection::{AccessError, WindowError},
+    sabotage::{QpTag, Saboteur},
+};

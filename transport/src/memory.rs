@@ -22,12 +22,20 @@ pub trait Memory: Send {
 #[error("the memory cannot be accessed")]
 pub struct Fault;
 
-/// An indivisible change to a 64-bit word.
+/// An indivisible change to a 64-bit word. [`apply`](Self::apply) serves for every kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
+#[non_exhaustive]
 pub enum Atomic {
+    /// Adds this, and wraps.
     FetchAdd(u64),
-    CompareSwap { compare: u64, swap: u64 },
+    /// Replaces the word if it has a given value.
+    CompareSwap {
+        /// The value that it must have.
+        compare: u64,
+        /// The value that it then gets.
+        swap: u64,
+    },
+    /// Replaces the word.
     Store(u64),
 }
 

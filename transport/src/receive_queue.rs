@@ -14,6 +14,7 @@ pub struct SrqId(pub(crate) usize);
 
 /// The size of a shared receive queue.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct SrqAttributes {
     /// How many receives it holds.
     pub max_wr: u32,

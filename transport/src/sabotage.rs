@@ -25,6 +25,7 @@ pub trait Saboteur: Send {
 
 /// Whether an adapter works.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
 pub enum Health {
     /// It does.
     #[default]

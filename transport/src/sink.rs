@@ -7,7 +7,9 @@ use softib_wire::Header;
 use crate::QpTag;
 
 /// What the network layer needs to know about an outgoing packet.
+/// [`AddressVector::route`](crate::AddressVector::route) makes one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Route {
     /// The peer, or a multicast group.
     pub dst: IpAddr,
@@ -40,6 +42,7 @@ pub trait Sink {
     }
 
     /// The packets that follow are from this queue pair, which most headers do not say.
+    #[doc(hidden)]
     fn set_sender(&mut self, qp: QpTag) {
         let _ = qp;
     }

@@ -90,6 +90,7 @@ impl<'a> SendRequest<'a> {
 
 /// The local bytes of a [`SendRequest`].
 #[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
 pub enum Data<'a> {
     /// Registered memory, which is read or written until the request completes.
     Sges(&'a [Sge]),
@@ -175,7 +176,7 @@ impl SendOp {
 bitflags::bitflags! {
     /// How a [`SendRequest`] is carried out. The values are those of `enum ibv_send_flags`.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-    pub struct SendFlags: u8 {
+    pub struct SendFlags: u32 {
         /// Start only when the READs and atomics before it are complete.
         const FENCE = 1;
         /// Make a completion on success too.

@@ -84,21 +84,20 @@ fn reply_to(context: &Context, wc: &ibv_wc, grh: Option<&Grh>, port: u8) -> Resu
     let grh = grh.required("grh")?;
     let word = |at: usize| u32::from_be_bytes([grh[at], grh[at + 1], grh[at + 2], grh[at + 3]]);
     // Over IPv4 the first half is undefined, and the second is the IP header.
-    let address = match context.device().addr() {
-        IpAddr::V4(_) if grh[20] >> 4 == 4 => AddressVector {
-            traffic_class: grh[21],
-            hop_limit: grh[28],
-            ..AddressVector::new(IpAddr::V4(Ipv4Addr::from_bits(word(32))).into())
-        },
-        IpAddr::V6(_) if grh[0] >> 4 == 6 => AddressVector {
-            traffic_class: (word(0) >> 20) as u8,
-            flow_label: word(0) & FLOW_LABEL,
-            hop_limit: grh[7],
-            ..AddressVector::new(Gid(std::array::from_fn(|at| grh[8 + at])))
-        },
+    let (gid, traffic_class, hop_limit, flow_label) = match context.device().addr() {
+        IpAddr::V4(_) if grh[20] >> 4 == 4 => {
+            (IpAddr::V4(Ipv4Addr::from_bits(word(32))).into(), grh[21], grh[28], 0)
+        }
+        IpAddr::V6(_) if grh[0] >> 4 == 6 => {
+            let gid = Gid(std::array::from_fn(|at| grh[8 + at]));
+            (gid, (word(0) >> 20) as u8, grh[7], word(0) & FLOW_LABEL)
+        }
         _ => return Err(Error::rule("`grh` is not the start of a received datagram")),
     };
-    Ok(ibv_ah_attr { dlid: wc.slid, ..ah_attr(&AddressVector { service_level: wc.sl, ..address }) })
+    let mut address = AddressVector::new(gid);
+    (address.traffic_class, address.hop_limit) = (traffic_class, hop_limit);
+    (address.flow_label, address.service_level) = (flow_label, wc.sl);
+    Ok(ibv_ah_attr { dlid: wc.slid, ..ah_attr(&address) })
 }
 
 /// The path bits and the static rate have no meaning here, nor has the LID beside a GRH.
@@ -107,21 +106,17 @@ pub(crate) fn address_vector(device: &Device, attr: &ibv_ah_attr) -> Result<Addr
         return Err(Error::NoGrh);
     }
     check_port(attr.port_num)?;
+    let mut address = AddressVector::new(Gid(attr.grh.dgid.raw));
+    address.service_level = attr.sl;
     if attr.is_global == 0 {
         let lid = Lid::new(attr.dlid).ok_or(Error::invalid("dlid", attr.dlid))?;
-        return Ok(AddressVector {
-            service_level: attr.sl,
-            ..AddressVector::new(lid.addr().into())
-        });
+        address.dgid = lid.addr().into();
+    } else {
+        (address.sgid_index, address.hop_limit) = (attr.grh.sgid_index, attr.grh.hop_limit);
+        address.traffic_class = attr.grh.traffic_class;
+        address.flow_label = attr.grh.flow_label & FLOW_LABEL;
     }
-    Ok(AddressVector {
-        dgid: Gid(attr.grh.dgid.raw),
-        sgid_index: attr.grh.sgid_index,
-        hop_limit: attr.grh.hop_limit,
-        traffic_class: attr.grh.traffic_class,
-        flow_label: attr.grh.flow_label & FLOW_LABEL,
-        service_level: attr.sl,
-    })
+    Ok(address)
 }
 
 pub(crate) fn ah_attr(address: &AddressVector) -> ibv_ah_attr {

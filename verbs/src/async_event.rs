@@ -113,6 +113,7 @@ impl Routes {
             Health::Active => (IBV_EVENT_PORT_ACTIVE, PORT.into()),
             Health::PortDown => (IBV_EVENT_PORT_ERR, PORT.into()),
             Health::Fatal => (IBV_EVENT_DEVICE_FATAL, 0),
+            _ => return,
         };
         for queue in lock(&self.contexts).iter().filter_map(Weak::upgrade) {
             queue.push(Pending { event_type, element, unacknowledged: Arc::default() });

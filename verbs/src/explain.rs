@@ -150,7 +150,7 @@ fn when(verb: &str, error: &Error) -> When {
         // The cause lies outside the program, where its own messages cannot point.
         _ if matches!(error, Error::Setup { .. } | Error::Panicked) => When::Always,
         (Some(BeyondLoopback { .. } | OtherIpVersion { .. }), _) => When::Always,
-        (Some(RegistrationSabotaged | DeviceFatal | StillDraining), _) => When::Never,
+        (Some(RegistrationFailed | DeviceFatal | StillDraining), _) => When::Never,
         _ if matches!(error.errno(), libc::EAGAIN | libc::EINTR | libc::ENODATA) => When::Never,
         (Some(SendQueueFull(_) | ReceiveQueueFull(_)), Some(attempt)) => When::AtExit(attempt),
         (_, Some(Attempt::Send | Attempt::Receive)) => When::Now,

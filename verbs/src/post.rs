@@ -161,7 +161,7 @@ pub(crate) fn send_flags(flags: u32) -> Result<SendFlags> {
     if flags & IBV_SEND_IP_CSUM != 0 {
         return Err(Error::Unsupported("checksum offload"));
     }
-    Ok(SendFlags::from_bits_truncate(flags as u8))
+    Ok(SendFlags::from_bits_truncate(flags))
 }
 
 /// Comes before the copy, so that a wild length is refused rather than read.

@@ -71,26 +71,28 @@ fn change(device: &Device, attr: &ibv_qp_attr, mask: u32) -> Result<QpChange> {
         }};
     }
     // Like hardware, this keeps the low bits of PSNs and counts that are too wide.
-    Ok(QpChange {
-        state: checked!(IBV_QP_STATE, qp_state, state),
-        current_state: checked!(IBV_QP_CUR_STATE, cur_qp_state, state),
-        notify_drained: has(IBV_QP_EN_SQD_ASYNC_NOTIFY).then_some(attr.en_sqd_async_notify != 0),
-        pkey_index: has(IBV_QP_PKEY_INDEX).then_some(attr.pkey_index),
-        port: has(IBV_QP_PORT).then_some(attr.port_num),
-        access: has(IBV_QP_ACCESS_FLAGS).then(|| access(attr.qp_access_flags)),
-        qkey: has(IBV_QP_QKEY).then_some(QKey(attr.qkey)),
-        address: has(IBV_QP_AV).then(|| address_vector(device, &attr.ah_attr)).transpose()?,
-        path_mtu: checked!(IBV_QP_PATH_MTU, path_mtu, mtu),
-        dest_qp: checked!(IBV_QP_DEST_QPN, dest_qp_num, Qpn::new),
-        rq_psn: has(IBV_QP_RQ_PSN).then(|| Psn::truncate(attr.rq_psn)),
-        sq_psn: has(IBV_QP_SQ_PSN).then(|| Psn::truncate(attr.sq_psn)),
-        timeout: checked!(IBV_QP_TIMEOUT, timeout, AckTimeout::new),
-        retry_count: has(IBV_QP_RETRY_CNT).then(|| Retries::truncate(attr.retry_cnt)),
-        rnr_retry: has(IBV_QP_RNR_RETRY).then(|| Retries::truncate(attr.rnr_retry)),
-        min_rnr_timer: has(IBV_QP_MIN_RNR_TIMER).then(|| RnrTimer::truncate(attr.min_rnr_timer)),
-        max_rd_atomic: has(IBV_QP_MAX_QP_RD_ATOMIC).then_some(attr.max_rd_atomic),
-        max_dest_rd_atomic: has(IBV_QP_MAX_DEST_RD_ATOMIC).then_some(attr.max_dest_rd_atomic),
-    })
+    let mut change = QpChange::default();
+    change.state = checked!(IBV_QP_STATE, qp_state, state);
+    change.current_state = checked!(IBV_QP_CUR_STATE, cur_qp_state, state);
+    change.notify_drained =
+        has(IBV_QP_EN_SQD_ASYNC_NOTIFY).then_some(attr.en_sqd_async_notify != 0);
+    change.pkey_index = has(IBV_QP_PKEY_INDEX).then_some(attr.pkey_index);
+    change.port = has(IBV_QP_PORT).then_some(attr.port_num);
+    change.access = has(IBV_QP_ACCESS_FLAGS).then(|| access(attr.qp_access_flags));
+    change.qkey = has(IBV_QP_QKEY).then_some(QKey(attr.qkey));
+    change.address = has(IBV_QP_AV).then(|| address_vector(device, &attr.ah_attr)).transpose()?;
+    change.path_mtu = checked!(IBV_QP_PATH_MTU, path_mtu, mtu);
+    change.dest_qp = checked!(IBV_QP_DEST_QPN, dest_qp_num, Qpn::new);
+    change.rq_psn = has(IBV_QP_RQ_PSN).then(|| Psn::truncate(attr.rq_psn));
+    change.sq_psn = has(IBV_QP_SQ_PSN).then(|| Psn::truncate(attr.sq_psn));
+    change.timeout = checked!(IBV_QP_TIMEOUT, timeout, AckTimeout::new);
+    change.retry_count = has(IBV_QP_RETRY_CNT).then(|| Retries::truncate(attr.retry_cnt));
+    change.rnr_retry = has(IBV_QP_RNR_RETRY).then(|| Retries::truncate(attr.rnr_retry));
+    change.min_rnr_timer =
+        has(IBV_QP_MIN_RNR_TIMER).then(|| RnrTimer::truncate(attr.min_rnr_timer));
+    change.max_rd_atomic = has(IBV_QP_MAX_QP_RD_ATOMIC).then_some(attr.max_rd_atomic);
+    change.max_dest_rd_atomic = has(IBV_QP_MAX_DEST_RD_ATOMIC).then_some(attr.max_dest_rd_atomic);
+    Ok(change)
 }
 
 pub(crate) fn state(code: u32) -> Option<QpState> {
@@ -116,7 +118,7 @@ fn qp_attr(device: &Device, info: &QpInfo) -> ibv_qp_attr {
         rq_psn: attributes.rq_psn.get(),
         sq_psn: attributes.sq_psn.get(),
         dest_qp_num: attributes.dest_qp.get(),
-        qp_access_flags: attributes.access.bits().into(),
+        qp_access_flags: attributes.access.bits(),
         cap: cap(&info.spec.capacity),
         ah_attr: if has_peer { ah_attr } else { ibv_ah_attr::default() },
         sq_draining: info.draining.into(),
@@ -124,7 +126,7 @@ fn qp_attr(device: &Device, info: &QpInfo) -> ibv_qp_attr {
         max_dest_rd_atomic: attributes.max_dest_rd_atomic,
         min_rnr_timer: attributes.min_rnr_timer.code(),
         port_num: PORT,
-        timeout: attributes.timeout.exponent(),
+        timeout: attributes.timeout.code(),
         retry_cnt: attributes.retry_count.get(),
         rnr_retry: attributes.rnr_retry.get(),
         ..Default::default()

@@ -99,7 +99,7 @@ fn device_errno(error: &softib::Error) -> c_int {
             | Refusal::ReceiveQueueFull(_),
         ) => libc::ENOMEM,
         Refused(Refusal::BeyondLoopback { .. }) => libc::ENETUNREACH,
-        Refused(Refusal::RegistrationSabotaged) => libc::ENOMEM,
+        Refused(Refusal::RegistrationFailed) => libc::ENOMEM,
         Refused(Refusal::DeviceFatal) => libc::EIO,
         ForeignAddress(_) => libc::EADDRNOTAVAIL,
         AddressTaken(_) | softib::Error::AddressFull(_) | PortTaken(_) => libc::EADDRINUSE,

@@ -189,7 +189,7 @@ impl Terms {
 
     fn memory(&self, context: &Context) -> Result<RawMemory> {
         // A device may ignore the optional flags, such as relaxed ordering.
-        let known = u32::from(Access::all().bits())
+        let known = Access::all().bits()
             | IBV_ACCESS_ZERO_BASED
             | IBV_ACCESS_ON_DEMAND
             | IBV_ACCESS_HUGETLB
@@ -248,7 +248,7 @@ impl Terms {
 
 /// The rights among `enum ibv_access_flags`.
 pub(crate) fn access(flags: u32) -> Access {
-    Access::from_bits_truncate(flags as u8)
+    Access::from_bits_truncate(flags)
 }
 
 /// What `ibv_rereg_mr` returns. A refusal changes nothing, so the old region is always still valid.

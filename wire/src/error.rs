@@ -92,23 +92,38 @@ pub enum EmitError {
 /// A header or other piece of a frame.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum Part {
+    /// The Ethernet header.
     Ethernet,
+    /// The 802.1Q tag.
     Vlan,
+    /// The IPv4 or IPv6 header.
     Ip,
+    /// The UDP header.
     Udp,
+    /// All that follows the UDP header.
     UdpPayload,
+    /// The base transport header.
     Bth,
+    /// The datagram extended transport header.
     Deth,
+    /// The XRC extended transport header.
     Xrceth,
+    /// The flush extended transport header.
     Feth,
+    /// The RDMA extended transport header.
     Reth,
+    /// The atomic extended transport header.
     AtomicEth,
+    /// The ACK extended transport header.
     Aeth,
+    /// The old value that answers an atomic.
     AtomicAckEth,
+    /// The immediate data.
     Immediate,
+    /// The key to invalidate.
     Ieth,
+    /// The 16 reserved bytes of a CNP.
     CnpReserved,
 }
 

@@ -13,6 +13,26 @@ const ETHERTYPE_VLAN: u16 = 0x8100;
 const VLAN_LEN: usize = 4;
 
 /// An Ethernet frame that carries RoCEv2.
+///
+/// ```
+/// use softib_wire::{Datagram, Envelope, Ethernet, Frame, Packet, icrc};
+/// use softib_wire::{Aeth, Header, Msn, Operation, Psn, Qpn, Service};
+///
+/// let ack = Operation::Acknowledge(Aeth::ack(Msn::truncate(1)));
+/// let packet = Packet::new(Header::new(Service::Rc, ack, Qpn::truncate(17), Psn::default()), &[]);
+/// let envelope = Envelope::between("192.0.2.1:49152".parse()?, "192.0.2.2:4791".parse()?).unwrap();
+///
+/// let mut payload = vec![0; packet.wire_len() + icrc::LEN];
+/// packet.emit(&mut payload)?;
+/// icrc::seal(&envelope, &mut payload);
+/// let ethernet = Ethernet { src: [2, 0, 0, 0, 0, 1], dst: [2, 0, 0, 0, 0, 2], vlan: None };
+/// let frame = Frame { ethernet, datagram: Datagram::new(envelope, &payload) };
+/// let mut bytes = vec![0; frame.wire_len()];
+/// frame.emit(&mut bytes)?;
+///
+/// assert_eq!(Packet::parse(Frame::parse(&bytes)?.datagram.verify()?)?, packet);
+/// # Ok::<(), Box<dyn core::error::Error>>(())
+/// ```
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame<'a> {
     /// The link-layer header.
@@ -71,9 +91,10 @@ pub struct Envelope {
 
 /// The fields that are particular to an IP version.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Ip {
+    /// IPv4.
     V4(Ipv4),
+    /// IPv6.
     V6(Ipv6),
 }
 

@@ -36,6 +36,7 @@ pub struct Header {
 
 /// A transport service, with the extension header that it puts first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Service {
     /// Reliable connection.
     Rc,

@@ -16,6 +16,14 @@
 //! assert_eq!(Packet::parse(&buffer[..len])?, packet);
 //! # Ok::<(), Box<dyn core::error::Error>>(())
 //! ```
+//!
+//! A struct with the fields of a header is exhaustive, as the wire format fixes those. Lists of
+//! operations, services, messages and errors may grow.
+//!
+//! | Feature | What it does |
+//! | --- | --- |
+//! | `std` (default) | Lets the CRC pick the fastest instructions at run time |
+//! | `arbitrary` | Implements `Arbitrary` for packets, frames and CM messages |
 
 #![no_std]
 #![forbid(unsafe_code)]

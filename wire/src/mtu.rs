@@ -4,12 +4,16 @@ use core::fmt;
 
 /// The most payload that one packet carries. The discriminants are InfiniBand's codes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-#[allow(missing_docs)]
 pub enum Mtu {
+    /// 256 bytes.
     Mtu256 = 1,
+    /// 512 bytes.
     Mtu512,
+    /// 1024 bytes.
     Mtu1024,
+    /// 2048 bytes.
     Mtu2048,
+    /// 4096 bytes.
     Mtu4096,
 }
 

@@ -52,11 +52,14 @@ pub enum Operation {
 
 /// Where a packet lies in its message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[allow(missing_docs)]
 pub enum Position {
+    /// It is the first of several.
     First,
+    /// It is neither the first nor the last.
     Middle,
+    /// It is the last of several.
     Last,
+    /// It is the whole message.
     Only,
 }
 

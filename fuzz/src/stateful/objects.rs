@@ -49,20 +49,16 @@ impl World {
         let [large, small] = self.cqs;
         let (send_cq, recv_cq) = dice.mostly((large, large), [(small, large), (large, small)]);
         let depth = dice.mostly(16, [0, 1, 2]);
-        let spec = QpSpec {
-            qp_type,
-            pd: self.pd(dice),
-            send_cq,
-            recv_cq,
-            srq: (dice.byte() % 4 == 3).then(|| dice.among(&self.srqs)).flatten().map(|srq| srq.id),
-            capacity: Capacity {
-                max_send_wr: depth,
-                max_recv_wr: depth,
-                max_inline_data: 512,
-                ..Capacity::default()
-            },
-            signal_all: dice.rarely(),
+        let mut spec = QpSpec::new(qp_type, self.pd(dice), send_cq, recv_cq);
+        spec.srq =
+            (dice.byte() % 4 == 3).then(|| dice.among(&self.srqs)).flatten().map(|srq| srq.id);
+        spec.capacity = Capacity {
+            max_send_wr: depth,
+            max_recv_wr: depth,
+            max_inline_data: 512,
+            ..spec.capacity
         };
+        spec.signal_all = dice.rarely();
         let number = (self.qps.len() < MOST).then(|| self.adapter.create_qp(spec))?.ok()?;
         trace!("create {number}: {spec:?}");
         self.qps.push(Qp::new(number, spec));
@@ -119,7 +115,10 @@ impl World {
         match dice.byte() % 8 {
             0..=2 => change.state = Some(dice.pick([Rts, Sqd, Rts, Error, Reset, Sqe, Init, Rtr])),
             3 => (change.state, change.notify_drained) = (Some(Sqd), Some(true)),
-            4 => change.access = Some(Access::from_bits_truncate(dice.byte()) & Access::REMOTE),
+            4 => {
+                change.access =
+                    Some(Access::from_bits_truncate(dice.byte().into()) & Access::REMOTE)
+            }
             5 => change.qkey = Some(dice.pick([QKEY, QKey(0)])),
             6 => {
                 let steps =
@@ -216,7 +215,7 @@ impl World {
             pd: self.pd(dice),
             addr: dice.pick([0x10_0000, 0, 0x10_0003, u64::MAX - len, u64::MAX - 7]),
             len,
-            access: Access::all() - Access::from_bits_truncate(dice.byte()),
+            access: Access::all() - Access::from_bits_truncate(dice.byte().into()),
         }
     }
 

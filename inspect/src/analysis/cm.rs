@@ -59,7 +59,7 @@ impl Handshakes {
             Message::Drep(it) => (None, Some(it.remote_id)),
             Message::SidrReq(it) => (Some(it.request_id), None),
             Message::SidrRep(it) => (None, Some(it.request_id)),
-            Message::Mra(_) => (None, None),
+            _ => (None, None),
         };
         let question = answers.and_then(|id| self.questions.remove(&(dst, id)));
         let (mut service, mut offer) = (None, None);

@@ -112,6 +112,7 @@ impl Lane {
                 self.transport.get_or_insert(Transport::Cnp);
                 return;
             }
+            _ => return,
         });
         self.src_port = packet.envelope.src_port;
     }

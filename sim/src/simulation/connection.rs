@@ -7,9 +7,8 @@ use std::rc::Rc;
 use std::task::Poll;
 
 use softib_transport::{
-    Access, AckTimeout, AddressVector, Buffer, Capacity, Memory, PdId, QpAttributes, QpChange,
-    QpSpec, QpType, RecvRequest, Registration, Remote, Retries, SendOp, SendRequest, Sge, Status,
-    WorkKind,
+    Access, AckTimeout, AddressVector, Buffer, Memory, PdId, QpAttributes, QpChange, QpSpec,
+    QpType, RecvRequest, Registration, Remote, Retries, SendOp, SendRequest, Sge, Status, WorkKind,
 };
 use softib_wire::{Immediate, Key, Mtu, Psn, Qpn, RnrTimer, Trailer};
 
@@ -146,15 +145,10 @@ impl Connection {
         let mut state = shared.borrow_mut();
         let pd = state.domain(host)?;
         let cq = state.net[host].create_cq(SENDS + RECEIVES)?;
-        let qpn = state.net[host].create_qp(QpSpec {
-            qp_type: QpType::Rc,
-            pd,
-            send_cq: cq,
-            recv_cq: cq,
-            srq: None,
-            capacity: Capacity { max_send_wr: SENDS, max_recv_wr: RECEIVES, ..Capacity::default() },
-            signal_all: true,
-        })?;
+        let mut spec = QpSpec::new(QpType::Rc, pd, cq, cq);
+        (spec.capacity.max_send_wr, spec.capacity.max_recv_wr) = (SENDS, RECEIVES);
+        spec.signal_all = true;
+        let qpn = state.net[host].create_qp(spec)?;
         let (operations, arrivals) = (VecDeque::new(), VecDeque::new());
         state.queues.insert((host, qpn), Queues { cq, operations, arrivals, waiting: Vec::new() });
         Ok(Self { state: shared.clone(), host, pd, qpn, receives: Vec::new() })

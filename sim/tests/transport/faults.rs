@@ -116,7 +116,7 @@ fn the_nth_registration_fails() {
     let terms = Registration { pd: pair.a.pd, addr: 0, len: 1, access: Access::all() };
     let adapter = &mut pair.net[pair.a.host];
     let errors = [(); 3].map(|()| adapter.register(terms, Box::new(Buffer::from(vec![0]))).err());
-    assert_eq!(errors, [None, Some(Error::RegistrationSabotaged), None]);
+    assert_eq!(errors, [None, Some(Error::RegistrationFailed), None]);
 }
 
 #[test]

@@ -133,7 +133,8 @@ impl End {
     pub fn with_new_qp(self, net: &mut Network, qp_type: QpType, srq: Option<SrqId>) -> Self {
         let Self { pd, send_cq, recv_cq, .. } = self;
         let capacity = Capacity { max_send_wr: 1024, max_recv_wr: 1024, ..Capacity::default() };
-        let spec = QpSpec { qp_type, pd, send_cq, recv_cq, srq, capacity, signal_all: false };
+        let mut spec = QpSpec::new(qp_type, pd, send_cq, recv_cq);
+        (spec.srq, spec.capacity) = (srq, capacity);
         Self { qpn: net[self.host].create_qp(spec).unwrap(), ..self }
     }
 

@@ -181,7 +181,9 @@ fn a_dead_connection_does_not_hold_the_window_for_ever() {
     let [stuck, gone] = pair.connect(setup);
     pair.modify(gone, &QpChange::to(QpState::Reset));
     pair.modify(stuck, &QpChange::to(QpState::Sqd));
-    pair.modify(stuck, &QpChange { timeout: Some(AckTimeout::NEVER), ..QpChange::default() });
+    let mut patient = QpChange::default();
+    patient.timeout = Some(AckTimeout::NEVER);
+    pair.modify(stuck, &patient);
     pair.modify(stuck, &QpChange::to(QpState::Rts));
     let sges = [Sge { addr: 0, len: 1 << 20, lkey: pair.buffer(stuck, vec![0; 1 << 20]).1 }];
     pair.post_send(stuck, SendRequest::new(0, SendOp::SEND, &sges));

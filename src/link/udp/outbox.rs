@@ -143,7 +143,8 @@ impl Outbox {
 
     #[inline]
     pub(super) fn commit_damaged(&mut self, route: &Route, len: usize, damage: Damage) {
-        let route = Route { traffic_class: damage.mark(route.traffic_class), ..*route };
+        let mut route = *route;
+        route.traffic_class = damage.mark(route.traffic_class);
         let bytes = self.used()..self.used() + len + icrc::LEN;
         let id = self.push(&route, bytes.clone());
         let Some(envelope) = self.envelope(&route, id) else { return };

@@ -303,6 +303,7 @@ fn addressees(source: IpAddr, packet: &[u8]) -> Option<[Option<Door>; 2]> {
         Message::Rtu(rtu) => rtu.remote_id,
         Message::Dreq(dreq) => dreq.remote_id,
         Message::Drep(drep) => drep.remote_id,
+        _ => return None,
     };
     Some([Some(Door::Seat(Seat(id.to_be_bytes()[0]))), None])
 }

@@ -10,7 +10,7 @@ fn pair(gso: bool) -> (Udp, Udp) {
 }
 
 fn route_to(link: &Udp) -> Route {
-    Route { dst: link.info.interface.addr, traffic_class: 0, hop_limit: 64, flow_label: 0 }
+    softib_transport::AddressVector::new(link.info.interface.addr.into()).route()
 }
 
 /// Sends packets of these lengths in one flush, and returns the envelopes that they came in.
@@ -79,7 +79,8 @@ fn a_batch_that_the_kernel_refuses_is_sealed_again_and_sent_singly() {
 fn dscp_and_hop_limit_come_from_the_route() {
     let (mut a, mut b) = pair(true);
     for (traffic_class, hop_limit) in [(0x68, 9), (0, 64), (2, 64)] {
-        let route = Route { traffic_class, hop_limit, ..route_to(&b) };
+        let mut route = route_to(&b);
+        (route.traffic_class, route.hop_limit) = (traffic_class, hop_limit);
         for envelope in exchange(&mut a, &mut b, route, &[100, 100]) {
             assert_eq!((envelope.traffic_class, envelope.hop_limit), (traffic_class, hop_limit));
         }

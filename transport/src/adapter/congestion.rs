@@ -9,6 +9,7 @@ use crate::{Error, Health, Instant, Rate, Sink};
 impl Adapter {
     /// Writes only the CNPs that are due, which [`poll_transmit`](Self::poll_transmit) also does
     /// before all else. It is for a link that has paused data, but not their priority.
+    #[doc(hidden)]
     pub fn poll_cnps(&mut self, now: Instant, sink: &mut dyn Sink) {
         if self.health == Health::Active {
             self.transmit_cnps(now, sink);

@@ -7,6 +7,7 @@ use crate::{Error, Event, Health, Instant, QpChange, QpState, QpTag, Route, Sabo
 
 impl Adapter {
     /// Has `saboteur` decide what fails from now on, in place of any before it.
+    #[doc(hidden)]
     pub fn set_saboteur(&mut self, now: Instant, saboteur: Option<Box<dyn Saboteur>>) {
         self.shared.saboteur = saboteur;
         self.update_health(now);
@@ -18,6 +19,7 @@ impl Adapter {
     }
 
     /// How a [`Saboteur`] knows the queue pair with this number.
+    #[doc(hidden)]
     pub fn qp_tag(&self, number: Qpn) -> QpTag {
         self.qps.get(&number).map_or(QpTag { number, ordinal: 0 }, |qp| qp.tag())
     }
@@ -30,7 +32,7 @@ impl Adapter {
         self.check_alive()?;
         if self.shared.saboteur.as_mut().is_some_and(|saboteur| saboteur.fails_registration()) {
             self.shared.counters.count_fault("fail_reg");
-            return Err(Error::RegistrationSabotaged);
+            return Err(Error::RegistrationFailed);
         }
         Ok(())
     }

@@ -31,6 +31,61 @@ use crate::{Config, Counters, Discard, Event, Health, Incident, Instant, Object,
 /// After any call, the owner should run [`poll_transmit`](Self::poll_transmit), take what
 /// [`poll_event`](Self::poll_event) has, and see to it that
 /// [`handle_timeout`](Self::handle_timeout) is called by [`poll_timeout`](Self::poll_timeout).
+///
+/// Here a queue pair sends to itself, over a link that is a vector:
+///
+/// ```
+/// use softib_transport::*;
+/// use softib_wire::{Envelope, Mtu, UDP_PORT};
+///
+/// #[derive(Default)]
+/// struct Link {
+///     next: Vec<u8>,
+///     sent: Vec<Vec<u8>>,
+/// }
+///
+/// impl Sink for Link {
+///     fn has_room(&self) -> bool {
+///         true
+///     }
+///     fn reserve(&mut self, len: usize) -> &mut [u8] {
+///         self.next.resize(len, 0);
+///         &mut self.next
+///     }
+///     fn commit(&mut self, _: &Route, _: usize) {
+///         self.sent.push(std::mem::take(&mut self.next));
+///     }
+/// }
+///
+/// let (address, now) = ([192, 0, 2, 1].into(), Instant::ZERO);
+/// let mut adapter = Adapter::new(Config::new(address, 1));
+/// let (pd, cq) = (adapter.alloc_pd()?, adapter.create_cq(16)?);
+/// let qpn = adapter.create_qp(QpSpec::new(QpType::Rc, pd, cq, cq))?;
+/// let mut attributes = QpAttributes::new(Mtu::Mtu1024);
+/// (attributes.address, attributes.dest_qp) = (AddressVector::new(address.into()), qpn);
+/// for step in QpChange::steps_to_rts(QpType::Rc, &attributes) {
+///     adapter.modify_qp(now, qpn, &step)?;
+/// }
+///
+/// let inbox = Buffer::zeroed(5);
+/// let terms = Registration { pd, addr: 0, len: 5, access: Access::LOCAL_WRITE };
+/// let lkey = adapter.register(terms, Box::new(inbox.clone()))?;
+/// adapter.post_recv(now, qpn, &RecvRequest { id: 1, sges: &[Sge { addr: 0, len: 5, lkey }] })?;
+/// adapter.post_send(now, qpn, &SendRequest::inline(2, SendOp::SEND, b"hello"))?;
+///
+/// let envelope = Envelope::between((address, UDP_PORT).into(), (address, UDP_PORT).into()).unwrap();
+/// let mut link = Link::default();
+/// while adapter.wants_to_transmit() {
+///     adapter.poll_transmit(now, &mut link);
+///     // A real link would add the ICRC, and its other end would check it.
+///     link.sent.drain(..).for_each(|packet| adapter.handle_datagram(now, &envelope, Ok(&packet)));
+/// }
+///
+/// let done = std::iter::from_fn(|| adapter.poll_cq(cq)).map(|it| (it.id, it.status));
+/// assert!(done.eq([(1, Status::Success), (2, Status::Success)]));
+/// assert_eq!(inbox.to_vec(), b"hello");
+/// # Ok::<(), Error>(())
+/// ```
 pub struct Adapter {
     shared: Resources,
     /// For each protection domain, how many objects are in it.
@@ -79,6 +134,7 @@ impl Adapter {
     }
 
     /// How many objects of each kind it holds.
+    #[doc(hidden)]
     pub fn census(&self) -> [(Object, usize); 6] {
         let (regions, windows) = self.shared.keys.census();
         [

@@ -50,6 +50,7 @@ impl Adapter {
     }
 
     /// The groups that a queue pair is attached to.
+    #[doc(hidden)]
     pub fn groups_of(&self, qpn: Qpn) -> impl Iterator<Item = Gid> {
         self.groups
             .iter()

@@ -36,12 +36,14 @@ pub(super) struct LastAck {
 
 impl Adapter {
     /// Says when queue pairs repeat their last ACK.
+    #[doc(hidden)]
     pub fn set_parting(&mut self, parting: Parting) {
         self.parting = parting;
     }
 
     /// The adapter is about to vanish, so each queue pair parts as if it were destroyed. On a
     /// link that is known to lose packets, unanswered requests to disconnect are repeated too.
+    #[doc(hidden)]
     pub fn part(&mut self) {
         let acks = self.qps.values().flat_map(|qp| last_acks(qp, self.parting));
         self.last_acks.extend(acks);

@@ -59,6 +59,7 @@ impl Adapter {
     }
 
     /// Whether a queue pair has packets on their way that its peer has yet to answer.
+    #[doc(hidden)]
     pub fn awaits_answer(&self, qpn: Qpn) -> bool {
         self.qps.get(&qpn).is_some_and(|qp| qp.awaits_answer())
     }
@@ -100,6 +101,7 @@ impl Adapter {
     }
 
     /// Checks that [`post_send`](Self::post_send) would take all of `requests`.
+    #[doc(hidden)]
     pub fn check_sends<'r>(
         &mut self,
         qpn: Qpn,

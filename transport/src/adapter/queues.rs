@@ -40,6 +40,7 @@ impl Adapter {
     }
 
     /// Whether a queue pair completes its work there.
+    #[doc(hidden)]
     pub fn cq_in_use(&self, id: CqId) -> Result<bool, Error> {
         Ok(self.shared.cqs.get(id.0).ok_or(NO_CQ)?.users > 0)
     }
@@ -118,6 +119,7 @@ impl Adapter {
     }
 
     /// Whether a queue pair takes its receives from it.
+    #[doc(hidden)]
     pub fn srq_in_use(&self, id: SrqId) -> Result<bool, Error> {
         Ok(self.shared.srqs.get(id.0).ok_or(NO_SRQ)?.users > 0)
     }

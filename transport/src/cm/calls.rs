@@ -52,8 +52,8 @@ impl ConnectionManager {
         connection.parameters = Parameters {
             qpn: offer.qpn,
             flow_label: self.noise.next() & 0xf_ffff,
-            mtu: self.config.mtu,
-            receive_psn: Psn::truncate(self.noise.next()),
+            path_mtu: self.config.mtu,
+            rq_psn: Psn::truncate(self.noise.next()),
             ack_timeout: to.ack_timeout,
             retry_count: offer.retry_count.min(MAX_RETRY_COUNT),
             max_rd_atomic: offer.initiator_depth,
@@ -72,7 +72,7 @@ impl ConnectionManager {
             remote_response_timeout: self.advertise(RESPONSE_TIMEOUT),
             transport: to.transport,
             flow_control: offer.flow_control,
-            starting_psn: connection.parameters.receive_psn,
+            starting_psn: connection.parameters.rq_psn,
             local_response_timeout: self.advertise(RESPONSE_TIMEOUT),
             retry_count: connection.parameters.retry_count,
             pkey: PKey::DEFAULT,
@@ -107,7 +107,7 @@ impl ConnectionManager {
                 vendor_id: 0,
                 qkey: QKey(0),
                 qpn: offer.qpn,
-                starting_psn: connection.parameters.receive_psn,
+                starting_psn: connection.parameters.rq_psn,
                 responder_resources: offer.responder_resources,
                 initiator_depth: offer.initiator_depth,
                 target_ack_delay: TARGET_ACK_DELAY,
@@ -214,6 +214,7 @@ impl ConnectionManager {
     }
 
     /// Whether a QP here could keep the promises of `offer`.
+    #[doc(hidden)]
     pub fn check_depths(&self, offer: &Offer) -> Result<(), Error> {
         let asked = offer.responder_resources.max(offer.initiator_depth);
         let max = self.config.limits.max_rd_atomic;

@@ -73,14 +73,14 @@ impl Connection {
             traffic_class: 0,
             hop_limit: Self::HOP_LIMIT,
             flow_label: 0,
-            mtu: Mtu::Mtu256,
+            path_mtu: Mtu::Mtu256,
             qpn: Qpn::default(),
-            remote_qpn: Qpn::default(),
-            send_psn: Psn::default(),
-            receive_psn: Psn::default(),
+            dest_qp: Qpn::default(),
+            sq_psn: Psn::default(),
+            rq_psn: Psn::default(),
             ack_timeout: Timeout::default(),
             retry_count: 0,
-            rnr_retry_count: 0,
+            rnr_retry: 0,
             max_rd_atomic: 0,
             max_dest_rd_atomic: 0,
         };
@@ -120,7 +120,7 @@ impl Connection {
         Message::Dreq(Dreq {
             local_id: self.id,
             remote_id: self.remote_id,
-            remote_qpn: self.parameters.remote_qpn,
+            remote_qpn: self.parameters.dest_qp,
             private_data: zeros(),
         })
     }

@@ -6,8 +6,9 @@
 //! establish ── RTU ──▶ Established            TimeWaitOver             TimeWaitOver
 //! ```
 //!
-//! [`Adapter::cm`](crate::Adapter::cm) gives an adapter's manager. It touches no QP. The application reads the agreed [`Parameters`] and applies them, before it
-//! calls `accept` or `establish`.
+//! [`Adapter::cm`](crate::Adapter::cm) gives an adapter's manager. It touches no QP. The
+//! application reads the agreed [`Parameters`] and applies them, before it calls
+//! `accept` or `establish`.
 
 mod answers;
 mod calls;
@@ -24,7 +25,9 @@ use rustc_hash::FxHashMap;
 use softib_wire::cm::{CommId, Mad, Message, ServiceId};
 use softib_wire::{Gid, Qpn};
 
-pub use types::{Error, Event, EventKind, Ignored, Offer, Parameters, Target};
+#[doc(hidden)]
+pub use types::Ignored;
+pub use types::{Error, Event, EventKind, Offer, Parameters, Target};
 
 use types::Transmit;
 
@@ -136,7 +139,7 @@ impl ConnectionManager {
 
     /// Changes state, which stops the old state's timer, and keeps the indexes true.
     fn enter(&mut self, connection: &mut Connection, state: State) {
-        let (id, Parameters { peer, qpn, remote_qpn, .. }) = (connection.id, connection.parameters);
+        let (id, Parameters { peer, qpn, dest_qp, .. }) = (connection.id, connection.parameters);
         self.stop_timer(connection);
         if connection.state == State::RepSent && self.unconfirmed.get(&qpn) == Some(&id) {
             self.unconfirmed.remove(&qpn);
@@ -146,7 +149,7 @@ impl ConnectionManager {
             if self.by_remote_id.get(&remote_id) == Some(&id) {
                 self.by_remote_id.remove(&remote_id);
             }
-            let remote_qp = (peer, remote_qpn);
+            let remote_qp = (peer, dest_qp);
             if self.by_remote_qp.get(&remote_qp) == Some(&id) {
                 self.by_remote_qp.remove(&remote_qp);
             }

@@ -39,11 +39,13 @@ impl ConnectionManager {
                 cm.enter_time_wait(now, it);
                 Ok(())
             }),
+            _ => Err(Ignored::Unexpected),
         }
     }
 
     /// Notes that `qpn` got a packet from `source`. From its peer, that is as good as an RTU.
     #[inline]
+    #[doc(hidden)]
     pub fn handle_data(&mut self, now: Instant, source: IpAddr, qpn: Qpn) {
         if !self.unconfirmed.is_empty()
             && let Some(&id) = self.unconfirmed.get(&qpn)
@@ -56,6 +58,7 @@ impl ConnectionManager {
     /// Notes that the peer of `id` has ceased to exist.
     ///
     /// The events are those that a kernel's parting messages for a killed process would cause.
+    #[doc(hidden)]
     pub fn handle_peer_exit(&mut self, now: Instant, id: CommId) {
         self.with(id, |cm, connection| {
             let reason = RejectReason::CONSUMER;
@@ -99,14 +102,14 @@ impl ConnectionManager {
             traffic_class: req.primary.traffic_class,
             hop_limit: req.primary.hop_limit.max(1),
             flow_label: req.primary.flow_label,
-            mtu: req.mtu,
+            path_mtu: req.mtu,
             qpn: Qpn::default(),
-            remote_qpn: req.qpn,
-            send_psn: req.starting_psn,
-            receive_psn: Psn::truncate(self.noise.next()),
+            dest_qp: req.qpn,
+            sq_psn: req.starting_psn,
+            rq_psn: Psn::truncate(self.noise.next()),
             ack_timeout: self.unstretch(req.primary.ack_timeout),
             retry_count: req.retry_count,
-            rnr_retry_count: req.rnr_retry_count,
+            rnr_retry: req.rnr_retry_count,
             max_rd_atomic: req.responder_resources.min(self.config.limits.max_rd_atomic),
             max_dest_rd_atomic: req.initiator_depth.min(self.config.limits.max_rd_atomic),
         };
@@ -243,9 +246,9 @@ impl ConnectionManager {
         self.enter(connection, State::RepReceived);
         self.by_remote_qp.insert((peer, rep.qpn), id);
         connection.parameters = Parameters {
-            remote_qpn: rep.qpn,
-            send_psn: rep.starting_psn,
-            rnr_retry_count: rep.rnr_retry_count,
+            dest_qp: rep.qpn,
+            sq_psn: rep.starting_psn,
+            rnr_retry: rep.rnr_retry_count,
             max_rd_atomic: rep.responder_resources.min(self.config.limits.max_rd_atomic),
             max_dest_rd_atomic: rep.initiator_depth.min(self.config.limits.max_rd_atomic),
             ..connection.parameters

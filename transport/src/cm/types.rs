@@ -7,6 +7,7 @@ use crate::{Access, AckTimeout, AddressVector, QpAttributes, Retries};
 
 /// Where a connection or lookup goes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Target {
     /// The listener's adapter.
     pub peer: Gid,
@@ -33,6 +34,7 @@ impl Target {
 
 /// One end's terms for a connection.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Offer {
     /// Its QP.
     pub qpn: Qpn,
@@ -52,8 +54,16 @@ pub struct Offer {
     pub private_data: Vec<u8>,
 }
 
+impl Offer {
+    /// An offer of this QP, with everything else 0: no READs or atomics, and no retries.
+    pub fn new(qpn: Qpn) -> Self {
+        Self { qpn, ..Self::default() }
+    }
+}
+
 /// The attributes that the local QP of a connection needs.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Parameters {
     /// The peer's adapter.
     pub peer: Gid,
@@ -64,21 +74,21 @@ pub struct Parameters {
     /// The flow label.
     pub flow_label: u32,
     /// The path MTU.
-    pub mtu: Mtu,
+    pub path_mtu: Mtu,
     /// The local QP, once it has been offered.
     pub qpn: Qpn,
     /// The peer's QP.
-    pub remote_qpn: Qpn,
+    pub dest_qp: Qpn,
     /// The first PSN to send.
-    pub send_psn: Psn,
+    pub sq_psn: Psn,
     /// The first PSN to expect.
-    pub receive_psn: Psn,
+    pub rq_psn: Psn,
     /// The ACK timeout.
     pub ack_timeout: Timeout,
     /// Retries after a timeout.
     pub retry_count: u8,
     /// Retries after an RNR NAK.
-    pub rnr_retry_count: u8,
+    pub rnr_retry: u8,
     /// READs and atomics outstanding as requester.
     pub max_rd_atomic: u8,
     /// READs and atomics served at once as responder.
@@ -100,16 +110,16 @@ impl Parameters {
         QpAttributes {
             access,
             address: self.address(),
-            dest_qp: self.remote_qpn,
-            rq_psn: self.receive_psn,
-            sq_psn: self.send_psn,
+            dest_qp: self.dest_qp,
+            rq_psn: self.rq_psn,
+            sq_psn: self.sq_psn,
             timeout: AckTimeout::truncate(self.ack_timeout.code()),
             retry_count: Retries::truncate(self.retry_count),
-            rnr_retry: Retries::truncate(self.rnr_retry_count),
+            rnr_retry: Retries::truncate(self.rnr_retry),
             min_rnr_timer: RnrTimer::default(),
             max_rd_atomic: self.max_rd_atomic,
             max_dest_rd_atomic: self.max_dest_rd_atomic,
-            ..QpAttributes::new(self.mtu)
+            ..QpAttributes::new(self.path_mtu)
         }
     }
 }
@@ -136,6 +146,7 @@ pub struct Event {
 
 /// What can happen to a connection or lookup.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum EventKind {
     /// A peer wants to connect, and the ID is new. Accept or reject, and in the end close it.
     Requested {
@@ -193,6 +204,7 @@ pub enum EventKind {
 
 /// A call that the connection manager refuses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The ID was never given out, or is closed.
     #[error("no connection has the ID {0}")]

@@ -7,7 +7,7 @@ use softib_wire::{Key, Qpn};
 bitflags::bitflags! {
     /// What may be done with memory. The values are those of `enum ibv_access_flags`.
     #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-    pub struct Access: u8 {
+    pub struct Access: u32 {
         /// Receives, READs and atomics may put their results in it.
         const LOCAL_WRITE = 1;
         /// Peers may write to it.

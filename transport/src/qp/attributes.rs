@@ -67,6 +67,7 @@ impl fmt::Display for QpState {
 
 /// What a queue pair is made with.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct QpSpec {
     /// Its service.
     pub qp_type: QpType,
@@ -84,7 +85,16 @@ pub struct QpSpec {
     pub signal_all: bool,
 }
 
-/// The size of a queue pair's queues.
+impl QpSpec {
+    /// A queue pair with a receive queue of its own, the default capacity, and only signaled sends
+    /// making completions.
+    pub fn new(qp_type: QpType, pd: PdId, send_cq: CqId, recv_cq: CqId) -> Self {
+        let capacity = Capacity::default();
+        Self { qp_type, pd, send_cq, recv_cq, srq: None, capacity, signal_all: false }
+    }
+}
+
+/// The size of a queue pair's queues. It has the fields of `struct ibv_qp_cap`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Capacity {
     /// Requests in the send queue. As on hardware, a request keeps its entry until its
@@ -147,6 +157,7 @@ pub struct QpInfo {
     /// It is in SQD, and requests are still under way.
     pub draining: bool,
     /// How many of the peer's request packets it has carried out since RESET.
+    #[doc(hidden)]
     pub progress: u64,
 }
 
@@ -205,6 +216,7 @@ impl QpAttributes {
 
 /// How to reach a port or a multicast group.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct AddressVector {
     /// Its GID.
     pub dgid: Gid,
@@ -268,18 +280,18 @@ impl AckTimeout {
     /// Never send again for want of an acknowledgement.
     pub const NEVER: Self = Self(0);
 
-    /// The timeout with this exponent, if it fits in five bits.
-    pub const fn new(exponent: u8) -> Option<Self> {
-        if exponent < 32 { Some(Self(exponent)) } else { None }
+    /// The timeout with this code, if it fits in five bits.
+    pub const fn new(code: u8) -> Option<Self> {
+        if code < 32 { Some(Self(code)) } else { None }
     }
 
-    /// The timeout with the low five bits of `exponent`.
-    pub const fn truncate(exponent: u8) -> Self {
-        Self(exponent & 0x1f)
+    /// The timeout with the low five bits of `code`.
+    pub const fn truncate(code: u8) -> Self {
+        Self(code & 0x1f)
     }
 
-    /// The exponent.
-    pub const fn exponent(self) -> u8 {
+    /// The code.
+    pub const fn code(self) -> u8 {
         self.0
     }
 

@@ -60,8 +60,9 @@ impl fmt::Display for AttributeMask {
 /// A change to a queue pair: a new state, new [attributes](QpAttributes), or both.
 ///
 /// Each transition needs some attributes and allows a few more, as `ibv_modify_qp` describes.
+/// Start from [`to`](Self::to), [`steps_to_rts`](Self::steps_to_rts) or the default, and set fields.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[allow(missing_docs)]
+#[non_exhaustive]
 pub struct QpChange {
     /// The state to go to. Without one, the queue pair stays where it is.
     pub state: Option<QpState>,
@@ -73,18 +74,31 @@ pub struct QpChange {
     pub pkey_index: Option<u16>,
     /// The port: 1, the only one.
     pub port: Option<u8>,
+    /// See [`QpAttributes::access`].
     pub access: Option<Access>,
+    /// See [`QpAttributes::qkey`].
     pub qkey: Option<QKey>,
+    /// See [`QpAttributes::address`].
     pub address: Option<AddressVector>,
+    /// See [`QpAttributes::path_mtu`].
     pub path_mtu: Option<Mtu>,
+    /// See [`QpAttributes::dest_qp`].
     pub dest_qp: Option<Qpn>,
+    /// See [`QpAttributes::rq_psn`].
     pub rq_psn: Option<Psn>,
+    /// See [`QpAttributes::sq_psn`].
     pub sq_psn: Option<Psn>,
+    /// See [`QpAttributes::timeout`].
     pub timeout: Option<AckTimeout>,
+    /// See [`QpAttributes::retry_count`].
     pub retry_count: Option<Retries>,
+    /// See [`QpAttributes::rnr_retry`].
     pub rnr_retry: Option<Retries>,
+    /// See [`QpAttributes::min_rnr_timer`].
     pub min_rnr_timer: Option<RnrTimer>,
+    /// See [`QpAttributes::max_rd_atomic`].
     pub max_rd_atomic: Option<u8>,
+    /// See [`QpAttributes::max_dest_rd_atomic`].
     pub max_dest_rd_atomic: Option<u8>,
 }
 

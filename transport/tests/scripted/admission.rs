@@ -69,6 +69,8 @@ fn the_route_comes_from_the_address_vector() {
     });
     s.receive(0, WriteOnly(s.here(0, 0), None), &[]);
     s.post(1, SendOp::SEND, 0);
-    let route = Route { dst: PEER, traffic_class: 0x68, hop_limit: 3, flow_label: 0x12345 };
-    assert_eq!(s.sent().iter().map(|sent| sent.route).collect::<Vec<_>>(), [route; 2]);
+    let routes = s.sent().into_iter().map(|sent| sent.route);
+    let routes: Vec<_> =
+        routes.map(|it| (it.dst, it.traffic_class, it.hop_limit, it.flow_label)).collect();
+    assert_eq!(routes, [(PEER, 0x68, 3, 0x12345); 2]);
 }

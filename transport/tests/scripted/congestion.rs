@@ -63,7 +63,8 @@ fn only_connections_with_dcqcn_claim_to_be_ecn_capable() {
         (true, QpType::Ud, 0),
         (false, QpType::Rc, 0),
     ] {
-        let address = AddressVector { traffic_class: 0x6b, ..AddressVector::new(PEER.into()) };
+        let mut address = AddressVector::new(PEER.into());
+        address.traffic_class = 0x6b;
         let mut s = Script::with(|setup| {
             (setup.qp_type, setup.attributes.address) = (qp_type, address);
             setup.config.dcqcn = dcqcn.then(Dcqcn::default);

@@ -94,16 +94,7 @@ impl Script {
         let memory = Buffer::from(pattern(0, SIZE));
         let terms = Registration { pd, addr: BASE, len: SIZE.into(), access: Access::all() };
         let key = adapter.register(terms, Box::new(memory.clone())).unwrap();
-        let capacity = Capacity::default();
-        let spec = QpSpec {
-            qp_type: setup.qp_type,
-            pd,
-            send_cq: cq,
-            recv_cq: cq,
-            srq: None,
-            capacity,
-            signal_all: false,
-        };
+        let spec = QpSpec::new(setup.qp_type, pd, cq, cq);
         let link =
             Link { packets: VecDeque::new(), scratch: Vec::new(), room: usize::MAX, admits: true };
         let mut script =

@@ -37,24 +37,24 @@ fn a_refused_change_says_why_and_changes_nothing() {
     s.add_qp(&attributes(), 1);
     let rtr = QpChange::steps_to_rts(QpType::Rc, &attributes())[1];
     let to = |ip: &str| Some(AddressVector::new(ip.parse::<std::net::IpAddr>().unwrap().into()));
-    let bad_gid_index = Some(AddressVector { sgid_index: 4, ..attributes().address });
+    let bad_gid_index = Some(with(attributes().address, |it| it.sgid_index = 4));
     let before = s.info();
     for (change, message) in [
         (QpChange::to(Rts), "cannot go from INIT to RTS"),
         (
-            QpChange { min_rnr_timer: None, dest_qp: None, ..rtr },
+            with(rtr, |it| (it.min_rnr_timer, it.dest_qp) = (None, None)),
             "IBV_QP_MIN_RNR_TIMER | IBV_QP_DEST_QPN",
         ),
-        (QpChange { sq_psn: Some(psn(0)), ..rtr }, "does not take IBV_QP_SQ_PSN"),
-        (QpChange { qkey: Some(QKEY), ..rtr }, "does not take IBV_QP_QKEY"),
-        (QpChange { path_mtu: Some(Mtu::Mtu2048), ..rtr }, "path_mtu 2048 is above"),
-        (QpChange { max_dest_rd_atomic: Some(129), ..rtr }, "max_dest_rd_atomic is 129"),
-        (QpChange { pkey_index: Some(1), ..rtr }, "pkey_index is 1"),
-        (QpChange { port: Some(2), ..QpChange::default() }, "port_num is 2"),
-        (QpChange { address: bad_gid_index, ..rtr }, "sgid_index is 4"),
-        (QpChange { address: to("::"), ..rtr }, "not the address of a peer"),
-        (QpChange { address: to("239.0.0.1"), ..rtr }, "not the address of a peer"),
-        (QpChange { address: to("fd00::1"), ..rtr }, "same IP version"),
+        (with(rtr, |it| it.sq_psn = Some(psn(0))), "does not take IBV_QP_SQ_PSN"),
+        (with(rtr, |it| it.qkey = Some(QKEY)), "does not take IBV_QP_QKEY"),
+        (with(rtr, |it| it.path_mtu = Some(Mtu::Mtu2048)), "path_mtu 2048 is above"),
+        (with(rtr, |it| it.max_dest_rd_atomic = Some(129)), "max_dest_rd_atomic is 129"),
+        (with(rtr, |it| it.pkey_index = Some(1)), "pkey_index is 1"),
+        (with(QpChange::default(), |it| it.port = Some(2)), "port_num is 2"),
+        (with(rtr, |it| it.address = bad_gid_index), "sgid_index is 4"),
+        (with(rtr, |it| it.address = to("::")), "not the address of a peer"),
+        (with(rtr, |it| it.address = to("239.0.0.1")), "not the address of a peer"),
+        (with(rtr, |it| it.address = to("fd00::1")), "same IP version"),
     ] {
         let error = s.modify(change).unwrap_err().to_string();
         assert!(error.contains(message), "{error}");
@@ -124,10 +124,10 @@ fn sqd_finishes_what_has_started_and_holds_the_rest() {
     s.post(2, SendOp::SEND, 4);
     s.link.room = 1;
     s.expect_numbers([0]);
-    s.modify(QpChange { notify_drained: Some(true), ..QpChange::to(Sqd) }).unwrap();
+    s.modify(with(QpChange::to(Sqd), |it| it.notify_drained = Some(true))).unwrap();
     s.link.room = usize::MAX;
     s.expect_numbers([1]);
-    let slower = QpChange { timeout: AckTimeout::new(20), ..QpChange::default() };
+    let slower = with(QpChange::default(), |it| it.timeout = AckTimeout::new(20));
     assert!(s.info().draining);
     assert_eq!(s.modify(slower), Err(Error::StillDraining));
     s.expect_events(&[]);
@@ -137,7 +137,7 @@ fn sqd_finishes_what_has_started_and_holds_the_rest() {
     s.expect_events(&[QpEvent::SendQueueDrained]);
     s.modify(slower).unwrap();
     s.expect_silence();
-    let wrong = QpChange { current_state: Some(Rts), ..QpChange::to(Rts) };
+    let wrong = with(QpChange::to(Rts), |it| it.current_state = Some(Rts));
     assert_eq!(s.modify(wrong), Err(Error::WrongCurrentState { assumed: Rts, actual: Sqd }));
     s.go_to(Rts);
     s.expect_numbers([2]);
@@ -157,4 +157,9 @@ fn queue_pair_numbers_keep_to_their_range_and_come_back_last() {
         s.adapter.create_qp(s.spec),
         Err(Error::TooMany { object: Object::QueuePair, limit: 4 })
     );
+}
+
+fn with<T>(mut value: T, change: impl FnOnce(&mut T)) -> T {
+    change(&mut value);
+    value
 }

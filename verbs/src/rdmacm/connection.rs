@@ -121,21 +121,15 @@ unsafe fn offer(
         // SAFETY: an ID's queue pair lives until `rdma_destroy_qp` takes it away.
         false => unsafe { ((*qp).qp_num, !(*qp).srq.is_null()) },
     };
-    Ok(Offer {
-        qpn: Qpn::truncate(qp_num),
-        responder_resources: depth(
-            "responder_resources",
-            param.responder_resources,
-            responder_resources,
-        )?,
-        initiator_depth: depth("initiator_depth", param.initiator_depth, initiator_depth)?,
-        retry_count: param.retry_count,
-        rnr_retry_count: param.rnr_retry_count,
-        flow_control: param.flow_control != 0,
-        srq,
-        // SAFETY: by the caller's promise.
-        private_data: unsafe { bytes(param.private_data, param.private_data_len) }.to_vec(),
-    })
+    let mut offer = Offer::new(Qpn::truncate(qp_num));
+    offer.responder_resources =
+        depth("responder_resources", param.responder_resources, responder_resources)?;
+    offer.initiator_depth = depth("initiator_depth", param.initiator_depth, initiator_depth)?;
+    (offer.retry_count, offer.rnr_retry_count) = (param.retry_count, param.rnr_retry_count);
+    (offer.flow_control, offer.srq) = (param.flow_control != 0, srq);
+    // SAFETY: by the caller's promise.
+    offer.private_data = unsafe { bytes(param.private_data, param.private_data_len) }.to_vec();
+    Ok(offer)
 }
 
 /// # Safety

@@ -294,7 +294,7 @@ impl Id {
             numb_path: 1,
             pkey: ends.pkey,
             mtu_selector: EXACTLY,
-            mtu: agreed.map_or(self.opened.device.mtu(), |agreed| agreed.mtu).code(),
+            mtu: agreed.map_or(self.opened.device.mtu(), |agreed| agreed.path_mtu).code(),
             packet_life_time_selector: EXACTLY,
             // A packet lives for half of a round trip.
             packet_life_time: ack_timeout.code().saturating_sub(1),

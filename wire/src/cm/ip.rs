@@ -33,6 +33,7 @@ impl fmt::Display for ServiceId {
 /// A set of 65,536 ports. They have nothing to do with the host's TCP and UDP ports.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 #[repr(u16)]
+#[non_exhaustive]
 pub enum PortSpace {
     /// Datagrams, with the multicast groups of IP over InfiniBand.
     Ipoib = 0x0002,

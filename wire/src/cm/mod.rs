@@ -102,6 +102,7 @@ impl Mad {
 
 /// A message of the connection manager. "Local" and "remote" are as its sender sees them.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Message {
     /// Asks for a connection.
     Req(Req),
@@ -157,6 +158,7 @@ impl Message {
 
 /// Why bytes are not a message of the connection manager.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Error {
     /// The payload is not [`Mad::LEN`] bytes long.
     #[error("a MAD has 256 bytes, not {0}")]

@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use fastrand::Rng;
-use softib_transport::{Access, AddressVector, Capacity, Completion, Memory, QpAttributes};
+use softib_transport::{Access, AddressVector, Completion, Memory, QpAttributes};
 use softib_transport::{QpChange, QpSpec, QpType, RecvRequest, Registration, Remote, Retries};
 use softib_transport::{SendOp, SendRequest, Sge, Status, WorkKind};
 use softib_wire::{Immediate, Key, Psn, Qpn};
@@ -103,18 +103,9 @@ impl<'a> Driver<'a> {
         let ends = [from, to].map(|node| {
             let id = hosts.nic(node, priority);
             let Nic { adapter, pd, cq, .. } = &mut hosts.nics[id.index()];
-            let capacity =
-                Capacity { max_send_wr: DEPTH, max_recv_wr: DEPTH, ..Capacity::default() };
-            let (pd, send_cq, recv_cq) = (*pd, *cq, *cq);
-            let spec = QpSpec {
-                qp_type: QpType::Rc,
-                pd,
-                send_cq,
-                recv_cq,
-                srq: None,
-                capacity,
-                signal_all: true,
-            };
+            let mut spec = QpSpec::new(QpType::Rc, *pd, *cq, *cq);
+            (spec.capacity.max_send_wr, spec.capacity.max_recv_wr) = (DEPTH, DEPTH);
+            spec.signal_all = true;
             (id, adapter.create_qp(spec).expect(WITHIN_LIMITS))
         });
 
@@ -125,9 +116,9 @@ impl<'a> Driver<'a> {
         (attributes.timeout, attributes.retry_count) = (settings.ack_timeout, settings.retries);
         attributes.rnr_retry = Retries::MAX;
         for ((nic, qpn), peer, (_, dest_qp)) in [(ends[0], to, ends[1]), (ends[1], from, ends[0])] {
-            let address = AddressVector::new(subnet::address(peer).into());
-            attributes.address =
-                AddressVector { traffic_class: priority << 5, flow_label, ..address };
+            let mut address = AddressVector::new(subnet::address(peer).into());
+            (address.traffic_class, address.flow_label) = (priority << 5, flow_label);
+            attributes.address = address;
             attributes.dest_qp = dest_qp;
             for step in QpChange::steps_to_rts(QpType::Rc, &attributes) {
                 let adapter = &mut hosts.nics[nic.index()].adapter;

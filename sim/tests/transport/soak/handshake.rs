@@ -47,11 +47,10 @@ impl Handshake {
     pub fn start(stage: &mut Stage, ends: [End; 2], qp_type: QpType, service: ServiceId) -> Self {
         let (now, [client, server]) = (stage.net.now(), ends);
         stage.net[server.host].cm().listen(service, 4);
-        let target = Target {
-            transport: if qp_type == QpType::Rc { TransportType::RC } else { TransportType::UC },
-            ack_timeout: Timeout::new(stage.rng.pick([8, 10, 17])),
-            ..Target::new(server.gid(&stage.net), service)
-        };
+        let mut target = Target::new(server.gid(&stage.net), service);
+        target.transport =
+            if qp_type == QpType::Rc { TransportType::RC } else { TransportType::UC };
+        target.ack_timeout = Timeout::new(stage.rng.pick([8, 10, 17]));
         let depth = stage.rng.pick([1, 2, MOST_READS]);
         let offer = offer(stage, client, [depth; 2]);
         let id = stage.net[client.host].cm().connect(now, &target, &offer).unwrap();
@@ -187,13 +186,10 @@ impl Handshake {
 }
 
 fn offer(stage: &mut Stage, end: End, [responder_resources, initiator_depth]: [u8; 2]) -> Offer {
-    Offer {
-        qpn: end.qpn,
-        responder_resources,
-        initiator_depth,
-        retry_count: stage.rng.pick([1, 7, 7]),
-        rnr_retry_count: stage.rng.pick([0, 7, 7]),
-        private_data: end.qpn.get().to_be_bytes().to_vec(),
-        ..Offer::default()
-    }
+    let mut offer = Offer::new(end.qpn);
+    (offer.responder_resources, offer.initiator_depth) = (responder_resources, initiator_depth);
+    offer.retry_count = stage.rng.pick([1, 7, 7]);
+    offer.rnr_retry_count = stage.rng.pick([0, 7, 7]);
+    offer.private_data = end.qpn.get().to_be_bytes().to_vec();
+    offer
 }

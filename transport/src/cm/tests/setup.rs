@@ -15,13 +15,13 @@ fn both_ends_agree_on_their_qps() {
     server.cm.accept(server.now, theirs, &Offer { rnr_retry_count: 3, ..granted }).unwrap();
     client.takes(server.sends("REP"));
     let (c, s) = (client.cm.parameters(ours).unwrap(), server.cm.parameters(theirs).unwrap());
-    assert_eq!((c.remote_qpn.get(), s.remote_qpn.get()), (0x22, 0x11));
-    assert_eq!((c.send_psn, c.receive_psn), (s.receive_psn, s.send_psn));
+    assert_eq!((c.dest_qp.get(), s.dest_qp.get()), (0x22, 0x11));
+    assert_eq!((c.sq_psn, c.rq_psn), (s.rq_psn, s.sq_psn));
     assert_eq!((c.max_rd_atomic, c.max_dest_rd_atomic), (4, 1));
     assert_eq!((s.max_rd_atomic, s.max_dest_rd_atomic), (1, 4));
     assert_eq!((c.retry_count, s.retry_count), (5, 5));
-    assert_eq!((c.rnr_retry_count, s.rnr_retry_count), (3, 6));
-    assert_eq!((c.mtu, c.ack_timeout, c.flow_label), (s.mtu, s.ack_timeout, s.flow_label));
+    assert_eq!((c.rnr_retry, s.rnr_retry), (3, 6));
+    assert_eq!((c.path_mtu, c.ack_timeout, c.flow_label), (s.path_mtu, s.ack_timeout, s.flow_label));
 }
 
 #[test]
@@ -31,7 +31,7 @@ fn the_psn_in_a_req_is_the_one_that_the_server_sends_with() {
     let sent = client.sends("REQ");
     let theirs = server.takes_request(sent);
     let Message::Req(req) = sent.mad.message else { unreachable!() };
-    assert_eq!(server.cm.parameters(theirs).unwrap().send_psn, req.starting_psn);
+    assert_eq!(server.cm.parameters(theirs).unwrap().sq_psn, req.starting_psn);
 }
 
 #[test]
