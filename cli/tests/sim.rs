@@ -36,7 +36,7 @@ fn json_and_the_page_are_the_same_for_the_same_seed() {
     assert!(first == second && first.1.contains("<polyline"));
     let report: Value = serde_json::from_str(&first.0).unwrap();
     let pfc = &report["variants"][1];
-    assert_eq!([&report["format"], &pfc["drops"]], [1, 0]);
+    assert_eq!([&report["format"], &pfc["dropped_packets"]], [1, 0]);
     assert_eq!([&pfc["name"], &pfc["ending"]], ["pfc", "finished"]);
     assert_eq!(
         pfc["workloads"][0]["completion_ns"].as_u64(),

@@ -6,9 +6,10 @@ use std::ops::{Index, IndexMut};
 use std::time::Duration;
 
 use fastrand::Rng;
-use softib_transport::{Adapter, Config, Counters, Instant, QpTag, Route, Sink};
+use softib_transport::{Adapter, Config, Counters, Instant};
 use softib_wire::{Envelope, Header, Qpn, UDP_PORT, icrc};
 
+use crate::slot::Slot;
 use crate::{Damage, Direction, Faults, Injector, Passage, pcap};
 
 /// How long a packet takes from one host to another, once it has been sent.
@@ -21,6 +22,23 @@ const BITS_PER_NANOSECOND: u64 = 100;
 pub struct HostId(usize);
 
 /// Adapters that reach each other, and a clock that jumps from one event to the next.
+///
+/// `net[host]` is a host's [`Adapter`]. The network carries its packets and runs its timers.
+///
+/// ```
+/// use std::time::Duration;
+///
+/// use softib_transport::Health;
+///
+/// let mut net = softib_sim::Network::new(1);
+/// let host = net.add_host(|config| config.limits.max_qp = 4);
+/// net.set_host_faults(host, &"port-down,from=1s".parse()?);
+///
+/// assert_eq!(net[host].health(), Health::Active);
+/// net.run_for(Duration::from_secs(2));
+/// assert_eq!(net[host].health(), Health::PortDown);
+/// # Ok::<(), softib_sim::FaultError>(())
+/// ```
 pub struct Network {
     /// The rules that a new host starts with.
     faults: Faults,
@@ -129,11 +147,13 @@ impl Network {
     }
 
     /// Keeps what a host sends and receives from now on, for [`poll_sighting`](Self::poll_sighting).
+    #[doc(hidden)]
     pub fn watch(&mut self, host: HostId) {
         self.hosts[host.0].sightings.get_or_insert_default();
     }
 
     /// The next packet that a [watched](Self::watch) host has sent or received.
+    #[doc(hidden)]
     pub fn poll_sighting(&mut self, host: HostId) -> Option<Sighting> {
         self.hosts[host.0].sightings.as_mut()?.pop_front()
     }
@@ -256,13 +276,14 @@ impl Host {
     }
 
     fn transmit(&mut self, now: Instant) {
-        let mut slot = Slot { route: None, sender: QpTag::MANAGEMENT, datagram: Vec::new() };
+        let mut datagram = Vec::new();
+        let mut slot = Slot::new(&mut datagram);
         self.adapter.poll_transmit(now, &mut slot);
-        let Slot { route: Some(route), sender, mut datagram } = slot else { return };
+        let Slot { route: Some(route), sender, .. } = slot else { return };
         let (src, dst) = ((self.adapter.config().address, UDP_PORT), (route.dst, UDP_PORT));
         let Some(mut envelope) = Envelope::between(src.into(), dst.into()) else { return };
         (envelope.traffic_class, envelope.hop_limit) = (route.traffic_class, route.hop_limit);
-        icrc::seal(&envelope, &mut datagram);
+        datagram.extend(icrc::compute(&envelope, &datagram).to_le_bytes());
 
         self.free_at = now + time_to_send(&envelope, &datagram);
         let packet = &datagram[..datagram.len() - icrc::LEN];
@@ -294,31 +315,5 @@ impl Index<HostId> for Network {
 impl IndexMut<HostId> for Network {
     fn index_mut(&mut self, host: HostId) -> &mut Adapter {
         &mut self.hosts[host.0].adapter
-    }
-}
-
-/// A link takes one packet at a time.
-struct Slot {
-    route: Option<Route>,
-    sender: QpTag,
-    datagram: Vec<u8>,
-}
-
-impl Sink for Slot {
-    fn has_room(&self) -> bool {
-        self.route.is_none()
-    }
-
-    fn reserve(&mut self, len: usize) -> &mut [u8] {
-        self.datagram.resize(len + icrc::LEN, 0);
-        &mut self.datagram[..len]
-    }
-
-    fn commit(&mut self, route: &Route, _len: usize) {
-        self.route = Some(*route);
-    }
-
-    fn set_sender(&mut self, qp: QpTag) {
-        self.sender = qp;
     }
 }

@@ -1,7 +1,7 @@
 //! The real transport, plugged into the network.
 
 use fastrand::Rng;
-use softib_transport::{Adapter, Config, CqId, PdId, QpTag, Route, Sink, buffer_cost};
+use softib_transport::{Adapter, Config, CqId, PdId, buffer_cost};
 use softib_wire::{Envelope, Qpn, UDP_PORT};
 
 use super::events::{Alarms, Event};
@@ -10,6 +10,7 @@ use super::setup::Setup;
 use super::subnet;
 use super::topology::{NicId, NodeId, PortId, Role};
 use super::units::Time;
+use crate::slot::Slot;
 
 /// A node has an adapter for each priority that it uses, so that a pause stops only its own.
 pub(super) struct Nic {
@@ -154,39 +155,5 @@ impl<'a> Hosts<'a> {
 
     fn lane(&self, priority: u8) -> u8 {
         self.priorities.partition_point(|&lower| lower < priority) as u8
-    }
-}
-
-/// A sink for one packet.
-struct Slot<'a> {
-    route: Option<Route>,
-    sender: QpTag,
-    bytes: &'a mut Vec<u8>,
-}
-
-impl<'a> Slot<'a> {
-    fn new(bytes: &'a mut Vec<u8>) -> Self {
-        Self { route: None, sender: QpTag::MANAGEMENT, bytes }
-    }
-}
-
-impl Sink for Slot<'_> {
-    fn has_room(&self) -> bool {
-        self.route.is_none()
-    }
-
-    fn reserve(&mut self, len: usize) -> &mut [u8] {
-        self.bytes.resize(len, 0);
-        self.bytes
-    }
-
-    fn commit(&mut self, route: &Route, _len: usize) {
-        self.route = Some(*route);
-    }
-
-    fn set_sender(&mut self, qp: QpTag) {
-        if self.has_room() {
-            self.sender = qp;
-        }
     }
 }

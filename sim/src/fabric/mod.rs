@@ -15,7 +15,7 @@
 //! .parse()?;
 //!
 //! let results = &scenario.run(1).variants[0];
-//! assert_eq!((&results.ending, results.drops), (&Ending::Finished, 0));
+//! assert_eq!((&results.ending, results.dropped_packets), (&Ending::Finished, 0));
 //! assert!(results.workload("gather").goodput > Some(90e9));
 //! # Ok::<(), softib_sim::fabric::ScenarioError>(())
 //! ```
@@ -34,6 +34,6 @@ mod units;
 mod workload;
 mod world;
 
-pub use self::report::{Ending, LinkResults, Report, Results, WorkloadResults};
+pub use self::report::{Ending, LinkResults, Report, VariantResults, WorkloadResults};
 pub use self::run::Run;
 pub use self::scenario::{Scenario, ScenarioError};

@@ -85,7 +85,7 @@ pub(super) enum Paths {
 pub(super) struct Hosts {
     pub mtu: Mtu,
     pub ack_timeout: AckTimeout,
-    pub retries: Retries,
+    pub retry_count: Retries,
     /// In bytes of payload.
     pub window: Option<u64>,
     pub probe: bool,

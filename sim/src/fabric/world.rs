@@ -3,7 +3,7 @@
 use super::events::Event;
 use super::hosts::{Hosts, Nic};
 use super::network::{Network, Notice};
-use super::report::{Ending, LinkResults, Results};
+use super::report::{Ending, LinkResults, VariantResults};
 use super::run::Tap;
 use super::setup::Setup;
 use super::timeline::Timeline;
@@ -145,7 +145,7 @@ impl<'a> World<'a> {
         }
     }
 
-    pub(super) fn results(mut self, ending: Ending) -> Results {
+    pub(super) fn results(mut self, ending: Ending) -> VariantResults {
         self.network.count_stalls();
         self.timeline.sample(&self.drivers, &mut self.network);
         let Self { setup, network, hosts, drivers, timeline, .. } = self;
@@ -159,8 +159,8 @@ impl<'a> World<'a> {
                     to: topology.name(port.neighbour).into(),
                     packets: port.totals.packets,
                     load: f64::min(1.0, busy.0 as f64 / now.0 as f64),
-                    drops: port.totals.drops,
-                    marks: port.totals.marks,
+                    dropped_packets: port.totals.drops,
+                    ecn_marked_packets: port.totals.marks,
                     pause_time: port.totals.stalled.duration(),
                     peak_queue: port.totals.peak,
                 }
@@ -169,20 +169,20 @@ impl<'a> World<'a> {
         let count = |of: fn(&softib_transport::Counters) -> u64| {
             hosts.nics.iter().map(|nic| of(nic.adapter.counters())).sum()
         };
-        let mut drops_by_reason = network.drops;
+        let mut drops = network.drops;
         if let corrupted @ 1.. = count(|counters| counters.dropped("bad_icrc")) {
-            drops_by_reason.insert("bad_icrc", corrupted);
+            drops.insert("bad_icrc", corrupted);
         }
-        Results {
+        VariantResults {
             name: setup.name.clone(),
             ending,
             time: now.duration(),
             packet_hops: links.iter().map(|link| link.packets).sum(),
-            drops: drops_by_reason.values().sum(),
-            drops_by_reason,
-            retransmissions: count(|counters| counters.retransmitted_packets),
+            dropped_packets: drops.values().sum(),
+            drops,
+            retransmitted_packets: count(|counters| counters.retransmitted_packets),
             timeouts: count(|counters| counters.timeouts),
-            marks: links.iter().map(|link| link.marks).sum(),
+            ecn_marked_packets: links.iter().map(|link| link.ecn_marked_packets).sum(),
             cnps: count(|counters| counters.cnps_sent),
             pause_frames: network.pauses,
             pause_time: links.iter().map(|link| link.pause_time).sum(),

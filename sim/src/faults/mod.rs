@@ -48,11 +48,13 @@ impl Faults {
     }
 
     /// Whether the seed makes any difference.
+    #[doc(hidden)]
     pub fn is_random(&self) -> bool {
         self.rules.iter().any(Rule::is_random)
     }
 
     /// Whether any rule is for an [`Injector`].
+    #[doc(hidden)]
     pub fn touches_packets(&self) -> bool {
         self.rules.iter().any(|rule| rule.action.is_on_the_wire())
     }
@@ -65,6 +67,7 @@ impl Faults {
     }
 
     /// Gives `adapter` the rules above the wire, in place of any before. Times count from `now`.
+    #[doc(hidden)]
     pub fn sabotage(&self, adapter: &mut Adapter, now: Instant, seed: u64) {
         adapter.set_saboteur(now, above::saboteur(self, now, seed));
     }

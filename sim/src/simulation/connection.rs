@@ -177,7 +177,10 @@ impl Connection {
 
     async fn atomic(&self, op: SendOp) -> Result<u64, Error> {
         let mut old = [0; 8];
-        self.perform(op, old.to_vec()).await?.read(0, &mut old).map_err(|_| Error::OutOfBounds)?;
+        self.perform(op, old.to_vec())
+            .await?
+            .read(0, &mut old)
+            .map_err(|_| Error::OutsideRegion)?;
         Ok(u64::from_ne_bytes(old))
     }
 
@@ -229,8 +232,8 @@ impl Connection {
     }
 
     fn check_len(&self, len: usize) -> Result<u32, Error> {
-        let most = self.state.borrow().net[self.host].config().limits.max_msg_size;
-        u32::try_from(len).ok().filter(|&len| len <= most).ok_or(Error::TooLong { len, most })
+        let max = self.state.borrow().net[self.host].config().limits.max_msg_size;
+        u32::try_from(len).ok().filter(|&len| len <= max).ok_or(Error::TooLong { len, max })
     }
 }
 
@@ -254,12 +257,12 @@ impl Region {
 
     /// Copies bytes out, from `offset` on.
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Error> {
-        self.memory.read(offset, into).map_err(|_| Error::OutOfBounds)
+        self.memory.read(offset, into).map_err(|_| Error::OutsideRegion)
     }
 
     /// Copies bytes in, from `offset` on.
     pub fn write(&self, offset: u64, from: &[u8]) -> Result<(), Error> {
-        self.memory.write(offset, from).map_err(|_| Error::OutOfBounds)
+        self.memory.write(offset, from).map_err(|_| Error::OutsideRegion)
     }
 }
 

@@ -54,16 +54,17 @@ pub enum Error {
     #[error(transparent)]
     Refused(#[from] softib_transport::Error),
     /// No operation or region can be that long.
-    #[error("{len} bytes are more than the {most} that an operation or a region may have")]
+    #[error("{len} bytes are more than the {max} that an operation or a region may have")]
+    #[non_exhaustive]
     TooLong {
         /// The length that was asked for.
         len: usize,
         /// The limit.
-        most: u32,
+        max: u32,
     },
     /// The range is not within the region.
     #[error("the range is outside the region")]
-    OutOfBounds,
+    OutsideRegion,
     /// The fault rules make no sense.
     #[error(transparent)]
     Faults(#[from] FaultError),

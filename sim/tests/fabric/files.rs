@@ -32,7 +32,7 @@ fn the_defaults_of_format_1_stay() {
         switches = { buffer = '256KiB', delay = '500ns', flow_control = 'pfc', routing = 'ecmp' }
         ecn = { kmin = '32KiB', kmax = '192KiB', pmax = '1%' }
         subnet_manager = { paths = 'up-down', reroute_delay = '1ms' }
-        hosts.mtu = 4096\nhosts.ack_timeout = '67ms'\nhosts.retries = 7
+        hosts.mtu = 4096\nhosts.ack_timeout = '67ms'\nhosts.retry_count = 7
         [dcqcn]
         cnp_interval = '50us'\ncnp_dscp = 48\nmin_rate = '10mbit'\ncut_interval = '4us'
         gain = 0.00390625\nalpha_interval = '55us'\nincrease_interval = '55us'
@@ -84,7 +84,7 @@ fn a_mistake_is_refused_with_its_line() {
         ("ecn.pmax = 0.2", "`pmax`: a chance is a percentage; did you mean `20%`?"),
         ("dcqcn.gain = 2", "`gain`: `2` is not a fraction"),
         ("hosts.mtu = 1500", "`mtu`: an MTU is 256"),
-        ("hosts.retries = -1", "`retries` is -1, and should be a whole number from 0 to 7"),
+        ("hosts.retry_count = -1", "`retry_count` is -1, and should be a whole number from 0 to 7"),
         (
             "link.all.rate = '100gbits'",
             "`rate`: `gbits` is not a unit of rate; did you mean `gbit`?",

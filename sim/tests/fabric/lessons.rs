@@ -18,14 +18,14 @@ fn incast_loses_nothing_with_credits_or_pfc_and_has_a_long_tail_without() {
     let tail = |variant| report.variant(variant).workload("incast").latency_p99.unwrap();
     for name in ["credits", "pfc"] {
         let lossless = report.variant(name);
-        assert_eq!((lossless.drops, lossless.retransmissions), (0, 0));
+        assert_eq!((lossless.dropped_packets, lossless.retransmitted_packets), (0, 0));
         assert!(gigabits(lossless.workload("incast")) > 95.0 && !lossless.pause_time.is_zero());
         assert_eq!(lossless.pause_frames > 0, name == "pfc");
         assert!(tail("lossy") > 3 * tail(name));
     }
     let lossy = report.variant("lossy");
-    assert!(lossy.drops_by_reason["buffer_full"] > 1000 && lossy.timeouts > 0);
-    assert!(lossy.retransmissions >= lossy.drops && lossy.peak_queue <= 256 << 10);
+    assert!(lossy.drops["buffer_full"] > 1000 && lossy.timeouts > 0);
+    assert!(lossy.retransmitted_packets >= lossy.dropped_packets && lossy.peak_queue <= 256 << 10);
 }
 
 #[test]
@@ -39,7 +39,11 @@ fn pfc_slows_a_bystander_and_dcqcn_restores_most_of_its_rate() {
     let [pfc, dcqcn] = ["pfc", "dcqcn"].map(|name| report.variant(name));
     let bystander = pfc.links.iter().find(|link| link.from == "h4").unwrap();
     assert!(!bystander.pause_time.is_zero() && dcqcn.pause_time < pfc.pause_time / 5);
-    assert!(dcqcn.marks > 0 && dcqcn.cnps > 0 && (pfc.marks, pfc.drops, dcqcn.drops) == (0, 0, 0));
+    assert!(
+        dcqcn.ecn_marked_packets > 0
+            && dcqcn.cnps > 0
+            && (pfc.ecn_marked_packets, pfc.dropped_packets, dcqcn.dropped_packets) == (0, 0, 0)
+    );
 }
 
 #[test]
@@ -67,15 +71,15 @@ fn a_ring_is_near_its_bound_switches_beat_it_and_loss_lengthens_its_tail() {
     assert!(lossy.latency_p99.unwrap() > ring.latency_p99.unwrap() * 2);
     assert!(lossy.latency_median.unwrap() < ring.latency_median.unwrap().mul_f64(1.2));
     let lossy = report.variant("lossy-ring");
-    assert!((1..lossy.packet_hops / 1000).contains(&lossy.drops));
+    assert!((1..lossy.packet_hops / 1000).contains(&lossy.dropped_packets));
 }
 
 #[test]
 fn traffic_goes_around_a_failed_link_and_arrives_whole() {
     let report = run("link-failure", 1);
     let [healthy, failure] = ["healthy", "failure"].map(|name| report.variant(name));
-    assert_eq!((healthy.reroutes, healthy.drops, failure.reroutes), (0, 0, 1));
-    assert!(failure.drops_by_reason["link_down"] > 0 && failure.retransmissions > 0);
+    assert_eq!((healthy.reroutes, healthy.dropped_packets, failure.reroutes), (0, 0, 1));
+    assert!(failure.drops["link_down"] > 0 && failure.retransmitted_packets > 0);
     assert_eq!(failure.workload("shuffle").bytes, 56 << 20);
     let [before, after] = [healthy, failure].map(|results| {
         let up = |spine| results.links.iter().find(|it| it.from == "leaf0" && it.to == spine);
@@ -102,6 +106,6 @@ fn a_small_fat_tree_is_lossless_both_ways() {
     let (_, text) = Scenario::BUILT_IN.iter().find(|(name, _)| *name == "fat-tree").unwrap();
     let report = text.replace("radix = 16", "radix = 4").parse::<Scenario>().unwrap().run(1);
     for variant in &report.variants {
-        assert_eq!((variant.drops, variant.workloads[0].bytes), (0, 16 << 20));
+        assert_eq!((variant.dropped_packets, variant.workloads[0].bytes), (0, 16 << 20));
     }
 }

@@ -5,7 +5,7 @@ mod lessons;
 mod model;
 mod output;
 
-use softib_sim::fabric::{Ending, Report, Results, Scenario, WorkloadResults};
+use softib_sim::fabric::{Ending, Report, Scenario, VariantResults, WorkloadResults};
 
 #[track_caller]
 fn report(text: &str, seed: u64) -> Report {
@@ -14,7 +14,7 @@ fn report(text: &str, seed: u64) -> Report {
 
 /// The results of a scenario without variants, which must finish.
 #[track_caller]
-fn finished(text: &str) -> Results {
+fn finished(text: &str) -> VariantResults {
     let mut report = report(text, 1);
     assert_eq!(report.variants[0].ending, Ending::Finished, "{report}");
     report.variants.remove(0)

@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use softib_sim::fabric::{Ending, LinkResults, Results};
+use softib_sim::fabric::{Ending, LinkResults, VariantResults};
 
 use crate::{finished, gigabits, micros, report};
 
@@ -14,7 +14,7 @@ fn flow(from: &str, to: &str, size: &str) -> String {
     )
 }
 
-fn link<'a>(results: &'a Results, from: &str, to: &str) -> &'a LinkResults {
+fn link<'a>(results: &'a VariantResults, from: &str, to: &str) -> &'a LinkResults {
     results.links.iter().find(|link| link.from == from && link.to == to).expect("a used link")
 }
 
@@ -97,7 +97,7 @@ fn pfc_loses_nothing_with_its_own_headroom_and_drops_with_too_little() {
             link = {{ all.delay = '{delay}', h0-s0.rate = '1gbit' }}
             workload.w = {{ kind = 'incast', to = 'h0', size = '400KiB' }}"
         ));
-        results.drops
+        results.dropped_packets
     };
     assert_eq!(["0", "1us", "9us"].map(|delay| drops(delay, "")), [0; 3]);
     assert!(drops("1us", "pfc.headroom = '20KiB'") > 0);
@@ -125,8 +125,8 @@ fn marks_follow_kmin_kmax_and_pmax() {
             hosts.congestion_control = 'dcqcn'\nswitches.flow_control = 'credits'
             workload.w = {{ kind = 'incast', to = 'h0', size = '8MiB' }}"
         ));
-        assert_eq!(results.cnps > 0, results.marks > 0);
-        results.marks as f64 / link(&results, "s0", "h0").packets as f64
+        assert_eq!(results.cnps > 0, results.ecn_marked_packets > 0);
+        results.ecn_marked_packets as f64 / link(&results, "s0", "h0").packets as f64
     };
     assert_eq!(share("kmin = '600kB', kmax = '700kB', pmax = '100%'"), 0.0);
     assert!((0.2..0.28).contains(&share("kmin = 0, kmax = '1MB', pmax = '50%'")));
@@ -158,7 +158,7 @@ fn every_workload_arrives_whole_through_every_fault_and_leaks_no_credit() {
         );
         let results = &report.variants[0];
         assert_eq!(results.ending, Ending::Finished, "{report}");
-        assert!(results.drops_by_reason["fault"] > 16 && results.drops_by_reason["bad_icrc"] > 0);
+        assert!(results.drops["fault"] > 16 && results.drops["bad_icrc"] > 0);
         let bytes = results.workloads.iter().map(|workload| workload.bytes);
         assert!(bytes.eq([2 * 30 * 9001, 400_000, 2 * 10 * 40004, 2 * 4 * 70004, 10 * 8]));
     }
@@ -169,7 +169,7 @@ fn a_fault_s_direction_follows_the_link_s_name() {
     for (name, way, drops) in [("h0-s0", "out", 1), ("h0-s0", "in", 0), ("s0-h0", "in", 1)] {
         let rule = format!("link.{name}.faults = 'drop,op=write,nth=2,dir={way}'");
         assert_eq!(
-            finished(&format!("{PAIR}\n{rule}\n{}", flow("h0", "h1", "16KiB"))).drops,
+            finished(&format!("{PAIR}\n{rule}\n{}", flow("h0", "h1", "16KiB"))).dropped_packets,
             drops
         );
     }
@@ -196,7 +196,7 @@ fn a_flow_outlasts_a_link_that_comes_back_and_fails_if_it_does_not() {
     };
     let mended = cut(", up = '2ms'");
     assert_eq!((&mended.ending, mended.reroutes), (&Ending::Finished, 2));
-    assert!(mended.drops_by_reason["no_route"] > 0);
+    assert!(mended.drops["no_route"] > 0);
     let broken = cut("");
     assert_eq!((&broken.ending, broken.timeouts), (&Ending::Failed, 8));
     let workload = &broken.workloads[0];

@@ -111,7 +111,7 @@ fn mistakes_are_errors() -> Result<(), Error> {
     assert!(matches!(sim.set_faults("dorp"), Err(Error::Faults(_))));
     let (a, b) = sim.pair()?;
     let region = b.alloc(8, Access::REMOTE_READ)?;
-    assert!(matches!(region.write(4, &[0; 8]), Err(Error::OutOfBounds)));
+    assert!(matches!(region.write(4, &[0; 8]), Err(Error::OutsideRegion)));
     assert!(matches!(sim.run(a.read(region.remote(), usize::MAX)), Err(Error::TooLong { .. })));
     assert!(matches!(b.alloc(usize::MAX, Access::REMOTE), Err(Error::TooLong { .. })));
     let denied = sim.run(a.write(region.remote(), "no"));

@@ -4,7 +4,7 @@ use std::fmt::{self, Display, Formatter, Write};
 
 use super::chart::{Chart, Quantity};
 use super::table::Section;
-use super::{Report, Results, map};
+use super::{Report, VariantResults, map};
 use crate::fabric::timeline::Series;
 use crate::fabric::units::Span;
 
@@ -62,7 +62,7 @@ fn write_variant(
     f: &mut Formatter<'_>,
     report: &Report,
     index: usize,
-    it: &Results,
+    it: &VariantResults,
 ) -> fmt::Result {
     let (name, time) = (Text(&it.name), Span(it.time));
     writeln!(f, "<h2 id=variant-{index}>{name} <small>{} at {time}</small></h2>", it.ending)?;

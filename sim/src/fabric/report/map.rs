@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
 use super::html::Text;
-use super::{Ending, LinkResults, Results};
+use super::{Ending, LinkResults, VariantResults};
 use crate::fabric::topology::{FAR, Link, NodeId, Role, Topology};
 use crate::fabric::units::{Size, Span};
 
@@ -24,7 +24,7 @@ struct Place {
     room: f64,
 }
 
-pub(super) fn write(f: &mut Formatter<'_>, results: &Results) -> fmt::Result {
+pub(super) fn write(f: &mut Formatter<'_>, results: &VariantResults) -> fmt::Result {
     let topology = &results.topology;
     let (places, height) = lay_out(topology);
     f.write_str("<figure class=card><figcaption>Load of each link's busier direction")?;
@@ -66,7 +66,7 @@ fn lay_out(topology: &Topology) -> (Vec<Place>, f64) {
     (places, bottom + MARGIN)
 }
 
-fn write_links(f: &mut Formatter<'_>, results: &Results, places: &[Place]) -> fmt::Result {
+fn write_links(f: &mut Formatter<'_>, results: &VariantResults, places: &[Place]) -> fmt::Result {
     let topology = &results.topology;
     let used: BTreeMap<_, _> = results.links.iter().map(|it| ([&*it.from, &*it.to], it)).collect();
     let mut links: Vec<_> = (topology.links.iter())
@@ -99,7 +99,12 @@ fn write_links(f: &mut Formatter<'_>, results: &Results, places: &[Place]) -> fm
     f.write_str("</g>\n")
 }
 
-fn write_node(f: &mut Formatter<'_>, results: &Results, node: NodeId, place: Place) -> fmt::Result {
+fn write_node(
+    f: &mut Formatter<'_>,
+    results: &VariantResults,
+    node: NodeId,
+    place: Place,
+) -> fmt::Result {
     let (Place { x, y, room }, name) = (place, results.topology.name(node));
     let width = CHARACTER * name.len() as f64 + 12.0;
     // Names that end in a number are all shown or all left out.
@@ -137,13 +142,14 @@ struct Summary<'a>(&'a LinkResults);
 
 impl Display for Summary<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let LinkResults { to, load, drops, marks, pause_time, peak_queue, .. } = self.0;
+        let LinkResults { to, load, pause_time, peak_queue, .. } = self.0;
+        let (drops, marks) = (self.0.dropped_packets, self.0.ecn_marked_packets);
         write!(f, "to {}: {:.0}% load", Text(to), 100.0 * load)?;
         let details = [
             (*peak_queue > 0).then(|| format!("peak queue {}", Size(*peak_queue))),
             (!pause_time.is_zero()).then(|| format!("paused {}", Span(*pause_time))),
-            (*marks > 0).then(|| format!("{marks} marked")),
-            (*drops > 0).then(|| format!("{drops} dropped")),
+            (marks > 0).then(|| format!("{marks} marked")),
+            (drops > 0).then(|| format!("{drops} dropped")),
         ];
         details.iter().flatten().try_for_each(|detail| write!(f, ", {detail}"))
     }

@@ -27,13 +27,13 @@ pub struct Report {
     /// What its random choices followed from.
     pub seed: u64,
     /// In the scenario's order. A scenario that lists none has one, called `default`.
-    pub variants: Vec<Results>,
+    pub variants: Vec<VariantResults>,
 }
 
 /// What happened in one variant.
 #[derive(Clone, Debug, Serialize)]
 #[non_exhaustive]
-pub struct Results {
+pub struct VariantResults {
     /// The variant's name.
     pub name: String,
     /// Why the run ended.
@@ -47,15 +47,15 @@ pub struct Results {
     /// Packets sent, counted on every link that they took.
     pub packet_hops: u64,
     /// Packets lost.
-    pub drops: u64,
+    pub dropped_packets: u64,
     /// The same by reason: `buffer_full`, `link_down`, `no_route`, `fault` and `bad_icrc`.
-    pub drops_by_reason: BTreeMap<&'static str, u64>,
+    pub drops: BTreeMap<&'static str, u64>,
     /// Packets that hosts sent again.
-    pub retransmissions: u64,
+    pub retransmitted_packets: u64,
     /// Times that an ACK timeout ran out.
     pub timeouts: u64,
     /// Packets that switches marked Congestion Experienced.
-    pub marks: u64,
+    pub ecn_marked_packets: u64,
     /// CNPs that hosts sent.
     pub cnps: u64,
     /// Times that PFC paused a link.
@@ -136,9 +136,9 @@ pub struct LinkResults {
     /// The share of the run for which it was sending, from 0 to 1.
     pub load: f64,
     /// Packets lost before it, on it or on arrival.
-    pub drops: u64,
+    pub dropped_packets: u64,
     /// Packets marked as they left.
-    pub marks: u64,
+    pub ecn_marked_packets: u64,
     /// How long flow control kept its packets waiting, summed over priorities.
     #[serde(rename = "pause_time_ns", serialize_with = "nanos")]
     pub pause_time: Duration,
@@ -153,7 +153,7 @@ impl Report {
     ///
     /// If there is none.
     #[track_caller]
-    pub fn variant(&self, name: &str) -> &Results {
+    pub fn variant(&self, name: &str) -> &VariantResults {
         let Some(found) = self.variants.iter().find(|variant| variant.name == name) else {
             panic!("no variant is `{name}`")
         };
@@ -161,7 +161,7 @@ impl Report {
     }
 }
 
-impl Results {
+impl VariantResults {
     /// The workload with this name.
     ///
     /// # Panics

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use softib_transport::Rate;
 
-use super::{Report, Results, WorkloadResults, printable};
+use super::{Report, VariantResults, WorkloadResults, printable};
 use crate::fabric::units::{Size, Span};
 
 pub(super) struct Section {
@@ -29,10 +29,10 @@ const FOR_WORKLOADS: &[Row<WorkloadResults, Option<String>>] = &[
     ("fairness", |it| Some(format!("{:.3}", it.fairness?))),
 ];
 
-const FOR_THE_FABRIC: &[Row<Results, String>] = &[
-    ("retransmissions", |it| it.retransmissions.to_string()),
+const FOR_THE_FABRIC: &[Row<VariantResults, String>] = &[
+    ("retransmissions", |it| it.retransmitted_packets.to_string()),
     ("timeouts", |it| it.timeouts.to_string()),
-    ("ECN marks", |it| it.marks.to_string()),
+    ("ECN marks", |it| it.ecn_marked_packets.to_string()),
     ("CNPs", |it| it.cnps.to_string()),
     ("pause frames", |it| it.pause_frames.to_string()),
     ("pause time", |it| Span(it.pause_time).to_string()),
@@ -53,7 +53,7 @@ impl Report {
     }
 
     pub(super) fn sections(&self) -> Vec<Section> {
-        let row = |label: &str, cell: &dyn Fn(&Results) -> String| {
+        let row = |label: &str, cell: &dyn Fn(&VariantResults) -> String| {
             (label.to_owned(), self.variants.iter().map(cell).collect())
         };
         let mut sections = Vec::new();
@@ -70,12 +70,12 @@ impl Report {
         let mut rows = vec![
             row("ending", &|it| it.ending.to_string()),
             row("time", &|it| Span(it.time).to_string()),
-            row("drops", &|it| it.drops.to_string()),
+            row("drops", &|it| it.dropped_packets.to_string()),
         ];
-        let reasons = self.variants.iter().flat_map(|variant| variant.drops_by_reason.keys());
+        let reasons = self.variants.iter().flat_map(|variant| variant.drops.keys());
         rows.extend(BTreeSet::from_iter(reasons).into_iter().map(|reason| {
             let label = format!("  {}", reason.replace('_', " "));
-            row(&label, &|it| it.drops_by_reason.get(reason).unwrap_or(&0).to_string())
+            row(&label, &|it| it.drops.get(reason).unwrap_or(&0).to_string())
         }));
         rows.extend(FOR_THE_FABRIC.iter().map(|(label, cell)| row(label, cell)));
         if self.variants.iter().any(|variant| variant.reroutes > 0) {

@@ -95,15 +95,15 @@ pub(super) fn manager(root: Table<'_>) -> Read<Manager> {
 
 pub(super) fn hosts(root: Table<'_>) -> Read<Hosts> {
     let table = root.section("hosts")?;
-    table.only(&["mtu", "ack_timeout", "retries", "window", "probe", "congestion_control"])?;
+    table.only(&["mtu", "ack_timeout", "retry_count", "window", "probe", "congestion_control"])?;
     let controls = [("none", false), ("dcqcn", true)];
     let has_dcqcn = table.maybe("congestion_control", |it| it.choice(&controls))? == Some(true);
     let parameters = root.section("dcqcn")?;
     Ok(Hosts {
         mtu: table.maybe("mtu", mtu)?.unwrap_or(Mtu::Mtu4096),
         ack_timeout: table.maybe("ack_timeout", ack_timeout)?.unwrap_or(AckTimeout::truncate(14)),
-        retries: Retries::truncate(
-            table.maybe("retries", |it| it.number(0..=7))?.unwrap_or(7) as u8
+        retry_count: Retries::truncate(
+            table.maybe("retry_count", |it| it.number(0..=7))?.unwrap_or(7) as u8,
         ),
         window: table.maybe("window", |it| it.size(4 << 10..=MOST_BYTES))?,
         probe: table.maybe("probe", Item::switch)?.unwrap_or(false),
@@ -113,7 +113,7 @@ pub(super) fn hosts(root: Table<'_>) -> Read<Hosts> {
 
 fn mtu(item: &Item) -> Read<Mtu> {
     let bytes = item.quantity(values::size)?;
-    let mtu = (1..=5).filter_map(Mtu::from_code).find(|mtu| u64::from(mtu.bytes()) == bytes);
+    let mtu = bytes.try_into().ok().and_then(Mtu::from_bytes);
     mtu.ok_or_else(|| item.wrong("an MTU is 256, 512, 1024, 2048 or 4096"))
 }
 

@@ -59,7 +59,8 @@ impl Scenario {
         "incast" "pfc-victim" "ecmp-collision" "allreduce" "link-failure" "deadlock" "fat-tree"
     };
 
-    /// The built-in scenario with this name, or else the one in the file at this path.
+    /// The built-in scenario with this name, or else the one in the file at this path. No
+    /// built-in name will ever have a `.` or a `/`.
     pub fn load(name_or_path: impl AsRef<Path>) -> Result<Self, ScenarioError> {
         let path = name_or_path.as_ref();
         let scenario = match Self::BUILT_IN.iter().find(|(name, _)| path.as_os_str() == *name) {

@@ -113,7 +113,7 @@ impl<'a> Driver<'a> {
         let (psn, flow_label) = (Psn::truncate(self.rng.u32(..)), self.rng.u32(..1 << 20));
         (attributes.sq_psn, attributes.rq_psn, attributes.access) =
             (psn, psn, Access::REMOTE_WRITE);
-        (attributes.timeout, attributes.retry_count) = (settings.ack_timeout, settings.retries);
+        (attributes.timeout, attributes.retry_count) = (settings.ack_timeout, settings.retry_count);
         attributes.rnr_retry = Retries::MAX;
         for ((nic, qpn), peer, (_, dest_qp)) in [(ends[0], to, ends[1]), (ends[1], from, ends[0])] {
             let mut address = AddressVector::new(subnet::address(peer).into());
