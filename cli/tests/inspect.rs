@@ -23,6 +23,9 @@ fn json_from_standard_input() {
         let output = inspect(args).stdin(File::open(LOSS).unwrap()).output().unwrap();
         let report: Value = serde_json::from_slice(&output.stdout).unwrap();
         assert_eq!((&report["packets"], &report["bad_icrc"]), (&json!(11), &json!(0)));
+        assert_eq!((&report["format"], &report["file_type"]), (&json!(1), &json!("pcap")));
+        assert_eq!(report["duration_ns"].as_u64().map(|nanos| nanos / 100_000), Some(43));
+        assert_eq!(report["connections"][0]["a_to_b"]["retransmitted_packets"], 4);
         assert_eq!(report["findings"][0]["kind"], "loss");
         assert_eq!(report["findings"][0]["frames"], json!([3, 6, 7]));
         assert_eq!(report["packet_list"].as_array().map(Vec::len), listed);

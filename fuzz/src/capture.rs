@@ -21,7 +21,8 @@ pub fn capture(input: &[u8]) {
 
 fn inspect(input: &[u8]) {
     let mut packets = 0;
-    let options = Options { diagrams: true, ..Options::default() };
+    let mut options = Options::default();
+    options.diagrams = true;
     let outcome = inspect_each(input, &options, |packet| {
         packets += 1;
         // Showing them all would take most of the time, and reach no more code.

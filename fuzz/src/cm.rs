@@ -211,7 +211,8 @@ impl World {
             Message::Rtu(it) => (it.local_id, it.remote_id) = (local, remote),
             Message::Drep(it) => (it.local_id, it.remote_id) = (local, remote),
             Message::SidrReq(it) => (it.request_id, it.service) = (local, service),
-            Message::SidrRep(it) => it.request_id = remote, _ => {}
+            Message::SidrRep(it) => it.request_id = remote,
+            _ => {}
         }
         self.receive(source, &mad.to_bytes());
         Some(())

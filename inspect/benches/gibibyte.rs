@@ -50,7 +50,9 @@ fn measure(mut bare: File, file: File) -> Result<(), Box<dyn std::error::Error>>
     let (start, mut buffer) = (Instant::now(), vec![0; 128 << 10]);
     while bare.read(&mut buffer)? != 0 {}
     let (reading, start) = (start.elapsed(), Instant::now());
-    let report = inspect(file, &Options { diagrams: true, ..Options::default() })?;
+    let mut options = Options::default();
+    options.diagrams = true;
+    let report = inspect(file, &options)?;
     let page = report.html("").to_string();
     let time = start.elapsed();
     let status = fs::read_to_string("/proc/self/status")?;

@@ -6,11 +6,18 @@
 //! ```
 //! use softib_inspect::{Kind, Options, inspect};
 //!
-//! let capture = std::fs::File::open("../tests/captures/rc-loss-send-seq-nak.pcap")?;
-//! let report = inspect(capture, &Options::default())?;
-//! assert_eq!(report.findings[0].kind, Kind::Loss);
+//! // A READ and the answer to it. A `File` would do as well.
+//! let capture = "
+//!     4500003c b8574000 4011fe53 c0000203 c0000202 eef912b7 00280000 0c00ffff
+//!     00000025 80000100 00007f55 53abdff0 00002abe 00000040 2f576c86
+//!     45000030 56f64000 40115fc1 c0000202 c0000203 eef912b7 001c0000 1100ffff
+//!     00000145 00000100 62000000 5141992b
+//! ";
+//! let report = inspect(capture.as_bytes(), &Options::default())?;
+//! assert_eq!((report.packets, report.bad_icrc), (2, 0));
+//! assert_eq!(report.findings[0].kind, Kind::Nak);
 //! println!("{report}");
-//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! # Ok::<(), softib_inspect::Error>(())
 //! ```
 
 #![forbid(unsafe_code)]
@@ -31,8 +38,9 @@ pub use report::{Connection, Endpoint, Finding, Kind, Report, Severity, Traffic,
 
 use analysis::Analysis;
 
-/// How to read a capture.
+/// How to read a capture. Start from the default, and set fields.
 #[derive(Clone, Debug)]
+#[non_exhaustive]
 pub struct Options {
     /// The UDP destination port of RoCEv2 packets.
     pub port: u16,

@@ -11,6 +11,7 @@ use softib_wire::{Position, Qpn, Service, icrc};
 
 use crate::link::be16;
 use crate::mistake::Mistake;
+use crate::report::as_nanos;
 
 const MIN_LEN: usize = 12 + icrc::LEN;
 const MAX_LEN: usize = wire::Packet::MAX_LEN + icrc::LEN;
@@ -245,7 +246,7 @@ impl Serialize for Packet<'_> {
         };
         let mut s = serializer.serialize_struct("Packet", 12)?;
         s.serialize_field("frame", &self.at.frame)?;
-        s.serialize_field("time", &self.at.time.as_secs_f64())?;
+        s.serialize_field("time_ns", &as_nanos(self.at.time))?;
         s.serialize_field("src", &self.envelope.src())?;
         s.serialize_field("dst", &self.envelope.dst())?;
         s.serialize_field("opcode", &header.and_then(Header::opcode).map(|it| it.to_string()))?;
@@ -253,7 +254,7 @@ impl Serialize for Packet<'_> {
         s.serialize_field("psn", &header.map(|it| it.psn.get()))?;
         s.serialize_field("syndrome", &aeth.map(|it| it.syndrome.to_byte()))?;
         s.serialize_field("cm", &mad.map(|it| it.message.name()))?;
-        s.serialize_field("payload", &self.body.as_ref().ok().map(|body| body.len))?;
+        s.serialize_field("bytes", &self.body.as_ref().ok().map(|body| body.len))?;
         s.serialize_field("icrc", icrc)?;
         s.serialize_field("error", &self.body.as_ref().err().map(Flaw::to_string))?;
         s.end()

@@ -1,4 +1,5 @@
-//! What a capture turned out to hold. The field names are also those of the JSON form.
+//! What a capture turned out to hold. The field names are also those of the JSON form, where
+//! times end in `_ns`.
 
 use std::net::IpAddr;
 use std::time::Duration;
@@ -12,8 +13,10 @@ use crate::analysis::trace::{Ladder, Plot};
 #[derive(Clone, Debug, Default, Serialize)]
 #[non_exhaustive]
 pub struct Report {
+    #[serde(serialize_with = "format")]
+    pub(crate) format: (),
     /// `pcap`, `pcapng` or `hex dump`.
-    pub format: &'static str,
+    pub file_type: &'static str,
     /// Frames of any kind.
     pub frames: u64,
     /// RoCEv2 packets. A GSO batch is one frame and many packets.
@@ -23,7 +26,7 @@ pub struct Report {
     /// Packets whose ICRC could not be checked, as when a snap length cut it off.
     pub unchecked_icrc: u64,
     /// The time from the first frame to the last.
-    #[serde(serialize_with = "seconds")]
+    #[serde(rename = "duration_ns", serialize_with = "nanos")]
     pub duration: Duration,
     /// What kept the capture from being read or analysed in full.
     pub warnings: Vec<String>,
@@ -52,7 +55,7 @@ pub struct Connection {
     /// The number of its first frame.
     pub first_frame: u64,
     /// The time from its first packet to its last.
-    #[serde(serialize_with = "seconds")]
+    #[serde(rename = "duration_ns", serialize_with = "nanos")]
     pub duration: Duration,
     /// What `a` sent.
     pub a_to_b: Traffic,
@@ -62,6 +65,7 @@ pub struct Connection {
 
 /// One end of a connection.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
 pub struct Endpoint {
     /// The host.
     pub address: IpAddr,
@@ -110,13 +114,13 @@ pub struct Traffic {
     /// `bytes` over the connection's duration, in bits per second.
     pub goodput: Option<f64>,
     /// Packets that had been sent before.
-    pub retransmitted: u64,
+    pub retransmitted_packets: u64,
     /// NAKs, those for RNR included.
     pub naks: u64,
     /// Congestion notifications.
     pub cnps: u64,
     /// Packets that a switch marked as having met congestion.
-    pub ecn_marked: u64,
+    pub ecn_marked_packets: u64,
 }
 
 /// All events of one kind and cause from one host to another.
@@ -127,14 +131,14 @@ pub struct Finding {
     pub kind: Kind,
     /// How much it matters.
     pub severity: Severity,
-    /// The first event in plain words, and how often it recurred.
+    /// The first event in plain words, and how often it recurred. The wording may change.
     pub message: String,
     /// The first 32 frames that show it, numbered as in Wireshark.
     pub frames: Vec<u64>,
     /// The last frame that shows it.
     pub last_frame: u64,
     /// The time of the first event, since the capture's first frame.
-    #[serde(serialize_with = "seconds")]
+    #[serde(rename = "time_ns", serialize_with = "nanos")]
     pub time: Duration,
     /// How many events there were.
     pub count: u64,
@@ -199,8 +203,17 @@ pub enum Severity {
     Error,
 }
 
-fn seconds<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
-    time.as_secs_f64().serialize(serializer)
+/// Within one format, members are only added.
+fn format<S: Serializer>((): &(), serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u32(1)
+}
+
+fn nanos<S: Serializer>(time: &Duration, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.serialize_u64(as_nanos(*time))
+}
+
+pub(crate) fn as_nanos(time: Duration) -> u64 {
+    time.as_nanos().try_into().unwrap_or(u64::MAX)
 }
 
 fn number<S: Serializer>(qpn: &Option<Qpn>, serializer: S) -> Result<S::Ok, S::Error> {

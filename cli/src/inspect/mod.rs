@@ -68,22 +68,20 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     let mut output = Output::new(&args);
     // A bar would tear the packet list.
     let show_bar = io::stderr().is_terminal() && !(args.packets && io::stdout().is_terminal());
-    let options = Options { port: args.port, diagrams: args.html.is_some() };
-    let report = match inspect_each(Progress::new(input, show_bar), &options, |it| {
-        output.packet(it)
-    }) {
+    let mut options = Options::default();
+    (options.port, options.diagrams) = (args.port, args.html.is_some());
+    let list = |packet: &Packet<'_>| match args.packets {
+        true => output.write(|output| output.packet(packet)),
+        false => Ok(()),
+    };
+    let report = match inspect_each(Progress::new(input, show_bar), &options, list) {
         Ok(report) => report,
-        Err(Error::Callback(error)) if error.kind() == ErrorKind::BrokenPipe => {
-            return Ok(ExitCode::SUCCESS);
-        }
+
         Err(Error::Callback(error)) => return Err(error).context("cannot write the packet list"),
         Err(error) => return Err(error).with_context(|| format!("cannot read {name}")),
     };
 
-    match output.report(&report) {
-        Err(error) if error.kind() == ErrorKind::BrokenPipe => {}
-        result => result.context("cannot write the report")?,
-    }
+    output.write(|output| output.report(&report)).context("cannot write the report")?;
     for warning in &report.warnings {
         let _ = writeln!(io::stderr(), "softib: warning: {warning}");
     }
@@ -116,7 +114,7 @@ fn refuse_to_overwrite(capture: &File, html: &Path) -> anyhow::Result<()> {
 struct Output<'a> {
     args: &'a Args,
     out: BufWriter<io::StdoutLock<'static>>,
-    listing: bool,
+    is_closed: bool,
     started: bool,
 }
 
@@ -125,27 +123,23 @@ impl<'a> Output<'a> {
 
     fn new(args: &'a Args) -> Self {
         let out = BufWriter::with_capacity(64 << 10, io::stdout().lock());
-        Self { args, out, listing: args.packets, started: false }
+        Self { args, out, is_closed: false, started: false }
+    }
+
+    /// A closed pipe is an error, on which `main` ends quietly, unless the page or the status is
+    /// still wanted.
+    fn write(&mut self, write: impl FnOnce(&mut Self) -> io::Result<()>) -> io::Result<()> {
+        if self.is_closed {
+            return Ok(());
+        }
+        let goes_on = self.args.html.is_some() || self.args.check;
+        write(self).or_else(|error| {
+            self.is_closed = goes_on && error.kind() == ErrorKind::BrokenPipe;
+            if self.is_closed { Ok(()) } else { Err(error) }
+        })
     }
 
     fn packet(&mut self, packet: &Packet<'_>) -> io::Result<()> {
-        if !self.listing {
-            return Ok(());
-        }
-        match self.write_packet(packet) {
-            // The page and the status are still wanted after the list's reader has gone.
-            Err(error)
-                if error.kind() == ErrorKind::BrokenPipe
-                    && (self.args.html.is_some() || self.args.check) =>
-            {
-                self.listing = false;
-                Ok(())
-            }
-            result => result,
-        }
-    }
-
-    fn write_packet(&mut self, packet: &Packet<'_>) -> io::Result<()> {
         let started = std::mem::replace(&mut self.started, true);
         if !self.args.json {
             return writeln!(self.out, "{packet}");
@@ -154,7 +148,7 @@ impl<'a> Output<'a> {
         Ok(serde_json::to_writer(&mut self.out, packet)?)
     }
 
-    fn report(mut self, report: &Report) -> io::Result<()> {
+    fn report(&mut self, report: &Report) -> io::Result<()> {
         match (self.args.json, self.args.packets) {
             (false, _) => write!(self.out, "{}{report}", if self.started { "\n" } else { "" })?,
             (true, false) => {

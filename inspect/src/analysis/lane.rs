@@ -99,7 +99,7 @@ impl Lane {
         }
         self.last = self.last.max(packet.at.time);
         self.traffic.packets += 1;
-        self.traffic.ecn_marked +=
+        self.traffic.ecn_marked_packets +=
             u64::from(packet.envelope.traffic_class & 3 == CONGESTION_EXPERIENCED);
         self.transport = Some(match body.header.service {
             Service::Rc => Transport::Rc,
@@ -123,7 +123,7 @@ impl Lane {
             traffic.naks += u64::from(!matches!(aeth.syndrome, Syndrome::Ack(_)));
             return;
         }
-        traffic.retransmitted +=
+        traffic.retransmitted_packets +=
             u64::from(matches!(novelty, Novelty::Repeated | Novelty::Replaced));
         if !matches!(novelty, Novelty::New | Novelty::Replaced) || body.is_management() {
             return;

@@ -154,7 +154,7 @@ impl Analysis {
         self.lanes.finish(end, &mut self.findings);
         self.handshakes.finish(&self.lanes, &mut self.findings);
         self.report.warnings = self.warnings(outcome.damage);
-        self.report.format = outcome.format;
+        self.report.file_type = outcome.file_type;
         self.report.connections = self.lanes.connections();
         (self.report.findings, self.report.plots) = self.findings.finish(&self.lanes);
         self.report

@@ -31,7 +31,7 @@ pub struct Record<'a> {
 
 /// What is known of the file once it has been read.
 pub struct Outcome {
-    pub format: &'static str,
+    pub file_type: &'static str,
     /// Why reading ended early.
     pub damage: Option<String>,
 }
@@ -55,7 +55,7 @@ pub fn read(input: &mut dyn Read, sink: Sink<'_>) -> Result<Outcome, Error> {
 
 fn read_plain(source: &mut Source<'_>, sink: Sink<'_>) -> Result<Outcome, Error> {
     let start = source.peek(4)?;
-    let (format, result) = if let Some(flavor) = pcap::Flavor::of(start) {
+    let (file_type, result) = if let Some(flavor) = pcap::Flavor::of(start) {
         ("pcap", pcap::read(source, flavor, sink))
     } else if start == pcapng::MAGIC {
         ("pcapng", pcapng::read(source, sink))
@@ -65,8 +65,8 @@ fn read_plain(source: &mut Source<'_>, sink: Sink<'_>) -> Result<Outcome, Error>
         ("hex dump", hex::read(source, sink))
     };
     match result {
-        Ok(()) => Ok(Outcome { format, damage: None }),
-        Err(Stop::Damaged(why)) => Ok(Outcome { format, damage: Some(why) }),
+        Ok(()) => Ok(Outcome { file_type, damage: None }),
+        Err(Stop::Damaged(why)) => Ok(Outcome { file_type, damage: Some(why) }),
         Err(Stop::Failed(error)) => Err(error),
     }
 }

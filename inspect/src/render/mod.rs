@@ -91,12 +91,12 @@ fn operations(traffic: &Traffic) -> Vec<String> {
 
 /// The signs of trouble or congestion in what an end sent.
 fn symptoms(traffic: &Traffic) -> Vec<String> {
-    let Traffic { retransmitted, naks, cnps, ecn_marked, .. } = *traffic;
+    let Traffic { retransmitted_packets, naks, cnps, ecn_marked_packets, .. } = *traffic;
     counts([
-        (retransmitted, "retransmission"),
+        (retransmitted_packets, "retransmission"),
         (naks, "NAK"),
         (cnps, "CNP"),
-        (ecn_marked, "ECN mark"),
+        (ecn_marked_packets, "ECN mark"),
     ])
 }
 

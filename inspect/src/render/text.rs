@@ -12,7 +12,7 @@ const WIDTH: usize = 96;
 impl Display for Report {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let (packets, frames) = (Count(self.packets, "RoCEv2 packet"), Count(self.frames, "frame"));
-        write!(f, "{packets} in {frames} ({})", self.format)?;
+        write!(f, "{packets} in {frames} ({})", self.file_type)?;
         if !self.duration.is_zero() {
             write!(f, " over {}", Span(self.duration))?;
         }

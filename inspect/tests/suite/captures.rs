@@ -110,9 +110,9 @@ fn operations_and_bytes_count_once() {
     assert_eq!(back.goodput.unwrap().round(), (8.0 * 2048.0 / 0.002262_f64).round());
 
     let sent = read(&capture("rc-loss-send-seq-nak")).connections[0].a_to_b;
-    assert_eq!((sent.sends, sent.bytes, sent.retransmitted), (1, 6000, 4));
+    assert_eq!((sent.sends, sent.bytes, sent.retransmitted_packets), (1, 6000, 4));
     let answered = read(&capture("rc-loss-read-response")).connections[0].b_to_a;
-    assert_eq!((answered.bytes, answered.retransmitted), (6000, 4));
+    assert_eq!((answered.bytes, answered.retransmitted_packets), (6000, 4));
 }
 
 #[test]

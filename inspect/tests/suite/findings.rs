@@ -162,7 +162,7 @@ fn congestion_is_counted_and_is_no_finding() {
     script.push(ip_packet(b_to_a(), &udp_payload(&b_to_a(), cnp, b""))).ack(5);
     let report = script.expect(&[]);
     let [connection] = &report.connections[..] else { panic!("{report}") };
-    assert_eq!((connection.a_to_b.ecn_marked, connection.b_to_a.cnps), (1, 1));
+    assert_eq!((connection.a_to_b.ecn_marked_packets, connection.b_to_a.cnps), (1, 1));
 }
 
 #[test]
@@ -182,7 +182,8 @@ fn another_port_is_read_when_asked_for() {
     script.push(ip_packet(envelope, &udp_payload(&envelope, header(SEND, 2, 0), b"")));
     script.push(ip_packet(envelope, &udp_payload(&envelope, header(ACK, 3, 0), b"")));
     assert!(script.report().warnings[0].contains("--port"));
-    let options = Options { port: 5000, ..Options::default() };
+    let mut options = Options::default();
+    options.port = 5000;
     let report = inspect(&pcap(RAW_IP, &script.frames)[..], &options).unwrap();
     assert_eq!((report.packets, report.connections.len()), (2, 1));
 }

@@ -21,7 +21,9 @@ fn damaged_files() {
             let (at, any) = (rng.usize(..file.len()), rng.u8(..));
             file[at] = rng.choice([0, 0xff, b'\n', b'*', b'f', any]).unwrap();
         }
-        if let Ok(report) = inspect(&file[..], &Options { diagrams: true, ..Options::default() }) {
+        let mut options = Options::default();
+        options.diagrams = true;
+        if let Ok(report) = inspect(&file[..], &options) {
             assert!(report.bad_icrc + report.unchecked_icrc <= report.packets);
             assert!(!report.html("").to_string().contains("NaN"));
         }

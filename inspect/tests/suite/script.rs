@@ -162,7 +162,9 @@ pub fn message_in(name: &str, frame: usize) -> Message {
 }
 
 pub fn read(file: &[u8]) -> Report {
-    inspect(file, &Options { diagrams: true, ..Options::default() }).unwrap()
+    let mut options = Options::default();
+    options.diagrams = true;
+    inspect(file, &options).unwrap()
 }
 
 pub fn findings(report: &Report) -> Vec<(Kind, &[u64])> {

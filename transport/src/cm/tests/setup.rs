@@ -21,7 +21,10 @@ fn both_ends_agree_on_their_qps() {
     assert_eq!((s.max_rd_atomic, s.max_dest_rd_atomic), (1, 4));
     assert_eq!((c.retry_count, s.retry_count), (5, 5));
     assert_eq!((c.rnr_retry, s.rnr_retry), (3, 6));
-    assert_eq!((c.path_mtu, c.ack_timeout, c.flow_label), (s.path_mtu, s.ack_timeout, s.flow_label));
+    assert_eq!(
+        (c.path_mtu, c.ack_timeout, c.flow_label),
+        (s.path_mtu, s.ack_timeout, s.flow_label)
+    );
 }
 
 #[test]
