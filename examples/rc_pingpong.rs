@@ -188,12 +188,10 @@ fn connect(tcp: &mut TcpStream, qp: &QueuePair) -> Result<()> {
 
 fn parse_address(text: &[u8], mtu: Mtu) -> Option<Endpoint> {
     let mut fields = str::from_utf8(text).ok()?.strip_suffix('\0')?.split(':').skip(1);
-    Some(Endpoint {
-        qpn: Qpn::new(u32::from_str_radix(fields.next()?, 16).ok()?)?,
-        psn: Psn::new(u32::from_str_radix(fields.next()?, 16).ok()?)?,
-        gid: Gid(u128::from_str_radix(fields.next()?, 16).ok()?.to_be_bytes()),
-        mtu,
-    })
+    let qpn = Qpn::new(u32::from_str_radix(fields.next()?, 16).ok()?)?;
+    let psn = Psn::new(u32::from_str_radix(fields.next()?, 16).ok()?)?;
+    let gid = Gid(u128::from_str_radix(fields.next()?, 16).ok()?.to_be_bytes());
+    Some(Endpoint::new(gid, qpn, psn, mtu))
 }
 
 fn parse_mtu(text: &str) -> Result<Mtu> {

@@ -5,14 +5,28 @@ use std::net::IpAddr;
 use std::num::{NonZeroU16, NonZeroU32};
 use std::str::FromStr;
 
-use softib_wire::{Gid, UDP_PORT};
+use softib_wire::UDP_PORT;
 
-use crate::diagnostics::{self, LogFilter};
 use crate::error::IoContext;
 use crate::link::{capture, faults};
 use crate::{Dcqcn, Error, Faults, Lid, LinkLayer, LinkSpec, OutputPath, Profile, Result};
+use crate::{LogFilter, diagnostics};
 
 /// How a [`Device`](crate::Device) is opened.
+///
+/// Start from [`default`](Self::default), or from [`from_env`](Self::from_env) to leave the last
+/// word on the other settings to whoever runs the program.
+///
+/// ```
+/// let mut config = softib::Config::from_env()?;
+/// config.faults = "drop=1%".parse()?;
+/// config.seed = Some(7);
+/// config.profile.max_mtu = softib::Mtu::Mtu1024;
+///
+/// let device = softib::Device::with_config(config)?;
+/// assert_eq!(device.mtu().bytes(), 1024);
+/// # Ok::<(), softib::Error>(())
+/// ```
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
@@ -24,6 +38,7 @@ pub struct Config {
     /// own, and `addr` is one that no other has.
     pub link: LinkSpec,
     /// Without `addr`, the loopback address to try first, such as the one that it had before.
+    #[doc(hidden)]
     pub preferred_addr: Option<IpAddr>,
     /// The UDP port, here and at every peer (`SOFTIB_PORT`). RoCEv2's is 4791.
     pub port: u16,
@@ -43,7 +58,7 @@ pub struct Config {
     pub dcqcn: Option<Dcqcn>,
     /// Multiplies every timeout, so that a peer survives a breakpoint (`SOFTIB_TIMEOUT_SCALE`).
     pub timeout_scale: u32,
-    /// The socket's receive buffer in bytes. Linux grants up to twice `net.core.rmem_max`.
+    /// The socket's receive buffer in bytes: 8 MiB. Linux grants up to twice `net.core.rmem_max`.
     pub receive_buffer: usize,
     /// What the device claims to be, and its limits (`SOFTIB_PROFILE`).
     pub profile: Profile,
@@ -60,9 +75,10 @@ pub struct Config {
     /// Keep [explanations](crate::Device::explanations) off stderr (`SOFTIB_QUIET`).
     pub quiet: bool,
     /// Report mistakes that a soft device forgives and hardware may not, and then have the process
-    /// [fail](diagnostics::STRICT_STATUS) even if it would have succeeded (`SOFTIB_STRICT`).
+    /// [fail](crate::STRICT_STATUS) even if it would have succeeded (`SOFTIB_STRICT`).
     pub strict: bool,
     /// With `strict`, also warn of objects that still exist when the process exits.
+    #[doc(hidden)]
     pub warn_of_leaks: bool,
     /// A JSON file for the counters of the device and its queue pairs, written when the process
     /// exits (`SOFTIB_STATS`). The devices of one process may share one.
@@ -108,46 +124,32 @@ impl Config {
     /// Like [`from_env`](Self::from_env), with the variables' values from `lookup`.
     pub fn from_variables(lookup: impl Fn(&str) -> Option<OsString>) -> Result<Self> {
         let env = Variables(&lookup);
-        let mut config = Self::default();
-        if let Some(addr) = env.get::<IpAddr>("SOFTIB_ADDR", "an IPv4 or IPv6 address")? {
-            config.addr = Some(Gid::from(addr).ip());
-        }
-        let link = lookup("SOFTIB_LINK").unwrap_or_default().to_string_lossy().parse();
-        config.link = link.map_err(|error| Error::Link(format!("SOFTIB_LINK: {error}")))?;
-        if let Some(port) = env.get::<NonZeroU16>("SOFTIB_PORT", "a port from 1 to 65535")? {
-            config.port = port.get();
-        }
-        for (name, setting) in [
-            ("SOFTIB_GSO", &mut config.gso),
-            ("SOFTIB_WINDOW", &mut config.window),
-            ("SOFTIB_PROBE", &mut config.probe),
-            ("SOFTIB_COALESCE", &mut config.coalesce),
-        ] {
-            if let Some(Switch(on)) = env.get(name, Switch::EXPECTED)? {
-                *setting = on;
-            }
-        }
-        let dcqcn = lookup("SOFTIB_DCQCN").unwrap_or_default();
-        config.dcqcn = softib_sim::parse_dcqcn(&dcqcn.to_string_lossy()).map_err(Error::Dcqcn)?;
-        if let Some(scale) =
-            env.get::<NonZeroU32>("SOFTIB_TIMEOUT_SCALE", "a whole number from 1")?
-        {
-            config.timeout_scale = scale.get();
-        }
-        config.quiet = env.get("SOFTIB_QUIET", Switch::EXPECTED)?.is_some_and(|Switch(on)| on);
-        config.strict = env.get("SOFTIB_STRICT", Switch::EXPECTED)?.is_some_and(|Switch(on)| on);
-        config.stats = lookup("SOFTIB_STATS").filter(|path| !path.is_empty()).map(OutputPath::from);
-        config.log = lookup("SOFTIB_LOG").unwrap_or_default().to_string_lossy().parse()?;
-        if let Some(name) = lookup("SOFTIB_PROFILE").filter(|name| !name.is_empty()) {
-            config.profile = load_profile(name)?;
-        }
-        config.faults = lookup("SOFTIB_FAULT").unwrap_or_default().to_string_lossy().parse()?;
-        config.seed = env.get("SOFTIB_SEED", "a whole number")?;
-        config.pcap = lookup("SOFTIB_PCAP").filter(|path| !path.is_empty()).map(OutputPath::from);
-        if let Some(Switch(on)) = env.get("SOFTIB_PCAP_APPEND", Switch::EXPECTED)? {
-            config.pcap_append = on;
-        }
-        Ok(config)
+        let default = Self::default();
+        let addr = env.parse::<IpAddr>("SOFTIB_ADDR", "an IPv4 or IPv6 address")?;
+        let port = env.parse::<NonZeroU16>("SOFTIB_PORT", "a port from 1 to 65535")?;
+        let scale = env.parse::<NonZeroU32>("SOFTIB_TIMEOUT_SCALE", "a whole number from 1")?;
+        let profile = env.path("SOFTIB_PROFILE").map(load_profile).transpose()?;
+        Ok(Self {
+            addr: addr.map(|addr| addr.to_canonical()),
+            link: env.text("SOFTIB_LINK").parse()?,
+            port: port.map_or(default.port, NonZeroU16::get),
+            gso: env.switch("SOFTIB_GSO", default.gso)?,
+            window: env.switch("SOFTIB_WINDOW", default.window)?,
+            probe: env.switch("SOFTIB_PROBE", default.probe)?,
+            coalesce: env.switch("SOFTIB_COALESCE", default.coalesce)?,
+            dcqcn: softib_sim::parse_dcqcn(&env.text("SOFTIB_DCQCN"))?,
+            timeout_scale: scale.map_or(default.timeout_scale, NonZeroU32::get),
+            profile: profile.unwrap_or(default.profile),
+            faults: env.text("SOFTIB_FAULT").parse()?,
+            seed: env.parse("SOFTIB_SEED", "a whole number")?,
+            pcap: env.path("SOFTIB_PCAP").map(OutputPath::from),
+            pcap_append: env.switch("SOFTIB_PCAP_APPEND", default.pcap_append)?,
+            quiet: env.switch("SOFTIB_QUIET", default.quiet)?,
+            strict: env.switch("SOFTIB_STRICT", default.strict)?,
+            stats: env.path("SOFTIB_STATS").map(OutputPath::from),
+            log: env.text("SOFTIB_LOG").parse()?,
+            ..default
+        })
     }
 
     pub(crate) fn check_lid(&self) -> Result<()> {
@@ -158,6 +160,7 @@ impl Config {
 
     /// Settles what a family of processes must agree on, before these settings are passed to
     /// them: it chooses the seed if one is needed, and begins the capture that they will add to.
+    #[doc(hidden)]
     pub fn prepare_to_share(&mut self) -> Result<()> {
         self.check_lid()?;
         self.stats = self.stats.as_ref().map(diagnostics::check_stats_path).transpose()?;
@@ -187,20 +190,28 @@ fn load_profile(name: OsString) -> Result<Profile> {
 struct Variables<'a>(&'a dyn Fn(&str) -> Option<OsString>);
 
 impl Variables<'_> {
-    fn get<T: FromStr>(&self, name: &'static str, expected: &'static str) -> Result<Option<T>> {
-        let value = self.0(name).unwrap_or_default().to_string_lossy().into_owned();
+    fn parse<T: FromStr>(&self, name: &'static str, expected: &'static str) -> Result<Option<T>> {
+        let value = self.text(name);
         match value.trim() {
             "" => Ok(None),
             text => text.parse().map(Some).map_err(|_| Error::Setting { name, value, expected }),
         }
     }
+
+    fn switch(&self, name: &'static str, default: bool) -> Result<bool> {
+        Ok(self.parse(name, "1 or 0")?.map_or(default, |Switch(on)| on))
+    }
+
+    fn text(&self, name: &str) -> String {
+        self.0(name).unwrap_or_default().to_string_lossy().into_owned()
+    }
+
+    fn path(&self, name: &str) -> Option<OsString> {
+        self.0(name).filter(|path| !path.is_empty())
+    }
 }
 
 struct Switch(bool);
-
-impl Switch {
-    const EXPECTED: &str = "1 or 0";
-}
 
 impl FromStr for Switch {
     type Err = ();

@@ -7,7 +7,6 @@ use std::sync::{Arc, Mutex, PoisonError};
 use softib_transport::{AddressVector, Event, Instant};
 
 use crate::engine::Engine;
-use crate::link::Seat;
 use crate::progress::Progress;
 use crate::verbs::{CompletionQueue, ProtectionDomain};
 use crate::{
@@ -17,6 +16,17 @@ use crate::{
 /// A RoCEv2 adapter with one port, at one IP address.
 ///
 /// Clones are the same device. It stays open until they, and all objects made from it, are gone.
+///
+/// ```
+/// use softib::Device;
+///
+/// let (one, another) = (Device::open()?, Device::open()?);
+/// assert!(one.addr().is_loopback() && one.addr() != another.addr());
+///
+/// let (pd, cq) = (one.alloc_pd()?, one.create_cq(16)?);
+/// assert_eq!(pd.device(), cq.device());
+/// # Ok::<(), softib::Error>(())
+/// ```
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
@@ -26,6 +36,7 @@ struct Inner {
     progress: Arc<Progress>,
     config: Config,
     link: LinkInfo,
+    limits: Limits,
 }
 
 impl Device {
@@ -35,14 +46,12 @@ impl Device {
     }
 
     /// Opens a device with these settings.
-    pub fn with_config(mut config: Config) -> Result<Self> {
-        if config.addr.is_some() && config.link.is_udp() {
-            config.profile.limits.max_qp = config.profile.limits.max_qp.min(Seat::QPS);
-        }
+    pub fn with_config(config: Config) -> Result<Self> {
         let engine = Engine::new(&config)?;
         let link = engine.link.info().clone();
+        let limits = link.narrow(config.profile.limits);
         let progress = Arc::new(Progress::start(engine, config.coalesce)?);
-        Ok(Self(Arc::new(Inner { cm: Mutex::default(), progress, config, link })))
+        Ok(Self(Arc::new(Inner { cm: Mutex::default(), progress, config, link, limits })))
     }
 
     /// Makes a protection domain.
@@ -56,6 +65,7 @@ impl Device {
     }
 
     /// Checks that datagrams can be sent to `address`, as making an address handle does.
+    #[doc(hidden)]
     pub fn check_address(&self, address: &AddressVector) -> Result<()> {
         Ok(self.progress().lock()?.adapter.check_address(address)?)
     }
@@ -73,8 +83,19 @@ impl Device {
     /// now, and their choices follow from [`Config::seed`].
     ///
     /// ```
-    /// let device = softib::Device::open()?;
-    /// device.set_faults(&"port-down,until=1s".parse()?)?;
+    /// use std::time::Duration;
+    /// use softib::verbs::{QpType, SendOp, SendRequest};
+    /// use softib::{ConnectOptions, Device, Status};
+    ///
+    /// let device = Device::open()?;
+    /// let cq = device.create_cq(1)?;
+    /// let qp = device.alloc_pd()?.queue_pair(QpType::Rc, &cq, &cq).create()?;
+    /// qp.connect(qp.endpoint(), &ConnectOptions::default())?;
+    ///
+    /// device.set_faults(&"fail=retry-exceeded,nth=1".parse()?)?;
+    /// qp.post_send(&SendRequest::inline(1, SendOp::SEND, b"doomed"))?;
+    /// let completion = cq.wait(Duration::from_secs(10))?.expect("a completion");
+    /// assert_eq!(completion.status, Status::RetryExceeded);
     /// # Ok::<(), softib::Error>(())
     /// ```
     pub fn set_faults(&self, faults: &Faults) -> Result<()> {
@@ -102,6 +123,7 @@ impl Device {
     }
 
     /// The LID by which it knows the device at `addr`, if its link layer has LIDs.
+    #[doc(hidden)]
     pub fn lid_of(&self, addr: IpAddr) -> Option<Lid> {
         Lid::of(addr).filter(|_| self.config().profile.link_layer == LinkLayer::Infiniband)
     }
@@ -112,6 +134,7 @@ impl Device {
     }
 
     /// What its link turned out to be when it was opened.
+    #[doc(hidden)]
     pub fn link(&self) -> &LinkInfo {
         &self.0.link
     }
@@ -121,9 +144,9 @@ impl Device {
         &self.0.config
     }
 
-    /// How many objects it holds, and how large.
+    /// How many objects it holds, and how large: its profile's limits, as far as its link allows.
     pub fn limits(&self) -> &Limits {
-        &self.0.config.profile.limits
+        &self.0.limits
     }
 
     /// Its clock, which completions are stamped with. It starts when the device opens.

@@ -57,7 +57,7 @@ impl Engine {
         let mut settings =
             softib_transport::Config::new(link.info().interface.addr, u128::from_ne_bytes(seed));
         settings.mtu = link.info().mtu;
-        settings.limits = config.profile.limits;
+        settings.limits = link.info().narrow(config.profile.limits);
         if let Some(seat) = link.info().seat {
             settings.qp_numbers = seat.qp_numbers();
         }

@@ -8,6 +8,23 @@ use nix::net::if_::{InterfaceFlags, if_nametoindex};
 use crate::error::IoContext;
 use crate::{Result, sys};
 
+/// 127.47.0.0/16, where a device that is given no address claims one for itself alone.
+const PRIVATE: [u8; 2] = [127, 47];
+
+/// The private address that ends in `number`.
+pub(crate) fn private_addr(number: u16) -> IpAddr {
+    let ([a, b], [c, d]) = (PRIVATE, number.to_be_bytes());
+    Ipv4Addr::new(a, b, c, d).into()
+}
+
+/// The number that `addr` ends in, if it is a private one.
+#[inline]
+pub(crate) fn private_number(addr: IpAddr) -> Option<u16> {
+    let IpAddr::V4(addr) = addr else { return None };
+    let [a, b, c, d] = addr.octets();
+    ([a, b] == PRIVATE).then_some(u16::from_be_bytes([c, d]))
+}
+
 /// An address of a network interface.
 #[derive(Clone, Debug, PartialEq, Eq)]
 #[non_exhaustive]

@@ -1,17 +1,50 @@
 //! A RoCEv2 device in userspace: InfiniBand's transport over an unprivileged UDP socket.
 //!
 //! A [`Device`] is an IP address. It talks to other softib devices, to Linux's `rdma_rxe` and to
-//! RoCE NICs, and like a NIC it makes progress by itself. [`verbs`] has the objects that RDMA
-//! programs know, and `Connection` (feature `tokio`, on by default) awaits operations on them.
+//! RoCE NICs, and like a NIC it makes progress by itself.
+//!
+//! | To | Start at |
+//! | --- | --- |
+//! | Await SENDs, WRITEs, READs and atomics | `Connection`, `Listener` and `connect` |
+//! | Use the objects that RDMA programs know | [`verbs`] |
+//! | Connect your own queue pairs by address and port | [`cm`] |
+//! | Choose an address, capture packets, or make things go wrong | [`Config`], [`Device::set_faults`] |
+//!
+//! ```
+//! # #[cfg(not(feature = "tokio"))] fn main() {}
+//! # #[cfg(feature = "tokio")]
+//! #[tokio::main]
+//! async fn main() -> std::io::Result<()> {
+//!     let listener = softib::Listener::bind("127.0.0.1:0").await?;
+//!     let region = listener.pd().alloc(5, softib::Access::REMOTE_READ)?;
+//!     region.write(0, b"hello")?;
+//!
+//!     let client = softib::connect(listener.local_addr()).await?;
+//!     assert_eq!(client.read(region.remote(), 5).await?, "hello");
+//!     Ok(())
+//! }
+//! ```
+//!
+//! | Feature | Adds |
+//! | --- | --- |
+//! | `tokio` (default) | `Connection`, `Listener`, `Socket` and `connect` |
+//! | `profiles` | Reading a [`Profile`] from TOML, the built-in ones included |
+//!
+//! Items that this documentation hides are for softib's own C library and command: they are not
+//! API, and may change in any release.
+
+#![warn(missing_debug_implementations, unnameable_types)]
 
 pub mod cm;
 mod config;
 #[cfg(feature = "tokio")]
 mod connection;
 mod device;
+#[doc(hidden)]
 pub mod diagnostics;
 mod engine;
 mod error;
+#[doc(hidden)]
 pub mod host;
 mod link;
 mod output_path;
@@ -20,12 +53,19 @@ mod progress;
 mod sys;
 pub mod verbs;
 
+#[cfg(feature = "tokio")]
+#[doc(no_inline)]
+pub use bytes::Bytes;
 pub use config::Config;
 #[cfg(feature = "tokio")]
 pub use connection::{Connection, Listener, Message, Queues, Socket, connect};
 pub use device::Device;
+#[doc(inline)]
+pub use diagnostics::{LogFilter, STRICT_STATUS};
 pub use error::{Error, Result};
-pub use link::{LinkInfo, LinkSpec, ParseLinkError};
+#[doc(hidden)]
+pub use link::LinkInfo;
+pub use link::{LinkError, LinkSpec, ParseLinkError};
 pub use output_path::OutputPath;
 #[cfg(feature = "profiles")]
 pub use profile::ProfileError;
@@ -33,4 +73,7 @@ pub use profile::{Lid, LinkLayer, Profile};
 pub use softib_sim::{DcqcnError, FaultError, Faults};
 pub use softib_transport::{Access, Counters, Dcqcn, Health, Limits, Rate, Remote, Status};
 pub use softib_wire::{Gid, Immediate, Key, Mtu, Psn, Qpn};
+#[cfg(feature = "tokio")]
+#[doc(no_inline)]
+pub use tokio::net::ToSocketAddrs;
 pub use verbs::{ConnectOptions, Endpoint};

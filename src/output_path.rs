@@ -21,12 +21,12 @@ impl OutputPath {
     }
 
     /// Whether each process has a file of its own.
-    pub fn is_per_process(&self) -> bool {
+    pub(crate) fn is_per_process(&self) -> bool {
         self.expand_for(0) != self.expand_for(1)
     }
 
     /// The same files from any working directory, for processes that may change theirs.
-    pub fn absolute(&self) -> io::Result<Self> {
+    pub(crate) fn absolute(&self) -> io::Result<Self> {
         if self.0.is_absolute() {
             return Ok(self.clone());
         }

@@ -28,13 +28,13 @@ fn a_connection_carries_private_data_and_then_a_write() {
     };
 
     client.resolve(None, at("127.0.0.1", &server)).unwrap();
-    client.connect(&offer(ours.0.number(), b"knock")).unwrap();
+    client.connect(&offer(ours.0.qpn(), b"knock")).unwrap();
     let Event::Request(request, asked) = next(&server) else { panic!() };
     assert_eq!((&asked.private_data[..6], asked.private_data.len()), (&b"knock\0"[..], 56));
     assert_eq!(request.local_addr(), client.peer_addr());
     assert_eq!(request.peer_addr(), client.local_addr());
     request.prepare(&theirs.0).unwrap();
-    request.accept(&offer(theirs.0.number(), b"enter")).unwrap();
+    request.accept(&offer(theirs.0.qpn(), b"enter")).unwrap();
     assert!(matches!(next(&client), Event::Accepted(it) if it.private_data.starts_with(b"enter")));
     client.prepare(&ours.0).unwrap();
 
@@ -74,7 +74,9 @@ fn either_localhost_reaches_a_listener_on_the_other() {
 fn a_client_can_await_a_listener_that_is_late() {
     let (server, client) = (id(&device()), id(&device()));
     let address = server.bind("127.0.0.1:0".parse().unwrap()).unwrap();
-    client.set_options(Options { await_listener: true, ..Options::default() });
+    let mut options = Options::default();
+    options.await_listener = true;
+    client.set_options(options);
     client.resolve(None, address).unwrap();
     client.connect(&terms()).unwrap();
     while server.device().counters().unwrap().packets_sent == 0 {
@@ -90,13 +92,14 @@ fn a_device_can_connect_to_itself() {
     let server = listener(&device(), "127.0.0.1:0");
     let (client, request) = connect(server.device(), at("127.0.0.1", &server), &server);
     drop(client);
-    assert!(matches!(next(&request), Event::Disconnected { timed_out: false }));
+    assert!(matches!(next(&request), Event::Disconnected { timed_out: false, .. }));
 }
 
 #[test]
 fn a_port_is_taken_wherever_addresses_overlap() {
     let (first, second) = (device(), device());
-    let v6_only = Options { ipv6_only: true, ..Options::default() };
+    let mut v6_only = Options::default();
+    v6_only.ipv6_only = true;
     for (held, options, wanted, overlaps) in [
         ("0.0.0.0", Options::default(), "0.0.0.0", true),
         ("0.0.0.0", Options::default(), "127.0.0.2", true),
@@ -167,7 +170,7 @@ fn a_port_without_a_listener_refuses() {
 fn dropping_a_listener_rejects_the_requests_that_wait() {
     let server = listener(&device(), "127.0.0.1:0");
     let (tell, told) = std::sync::mpsc::channel();
-    server.on_event(move || tell.send(()).unwrap());
+    server.on_notify(move || tell.send(()).unwrap());
     let client = call(&device(), at("127.0.0.1", &server));
     told.recv_timeout(PATIENCE).unwrap();
     drop(server);
@@ -221,7 +224,7 @@ fn a_killed_server_disconnects_its_client_and_frees_its_port() {
     client.establish().unwrap();
     server.0.kill().unwrap();
     server.0.wait().unwrap();
-    assert!(matches!(next(&client), Event::Disconnected { timed_out: false }));
+    assert!(matches!(next(&client), Event::Disconnected { timed_out: false, .. }));
     assert_eq!(refusal(&device, address), RejectReason::INVALID_SERVICE_ID);
     id(&device).bind(address).unwrap();
 }
@@ -233,7 +236,7 @@ fn a_killed_client_disconnects_its_server() {
     let (request, _) = accept(&server);
     assert!(matches!(next(&request), Event::Established));
     client.0.kill().unwrap();
-    assert!(matches!(next(&request), Event::Disconnected { timed_out: false }));
+    assert!(matches!(next(&request), Event::Disconnected { timed_out: false, .. }));
 }
 
 #[test]
@@ -243,7 +246,7 @@ fn a_process_that_exits_sends_a_dreq() {
     let (request, _) = accept(&server);
     assert!(matches!(next(&request), Event::Established));
     drop(client.0.stdin.take());
-    assert!(matches!(next(&request), Event::Disconnected { timed_out: false }));
+    assert!(matches!(next(&request), Event::Disconnected { timed_out: false, .. }));
 
     // Only a DREQ is answered; a death that the watch noticed is not.
     let sent = || server.device().counters().unwrap().packets_sent;

@@ -237,6 +237,31 @@ fn devices_that_share_a_capture_write_each_packet_once() {
 }
 
 #[test]
+fn devices_on_one_address_record_each_packet_once_in_each_file() {
+    let folder = tempfile::tempdir().unwrap();
+    let port = std::net::UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let end = |file: &str| {
+        End::new(|config| {
+            (config.addr, config.port) = (Some([127, 48, 3, 1].into()), port);
+            // No retry may add a packet.
+            (config.pcap, config.timeout_scale) = (Some(folder.path().join(file).into()), 100);
+        })
+    };
+    let sends_in = |file: &str| {
+        opcodes(&folder.path().join(file)).iter().filter(|it| *it == "RC_SEND_ONLY").count()
+    };
+    for (of_a, of_b) in [("a", "b"), ("both", "both")] {
+        let (a, b) = connect(end(of_a), end(of_b));
+        (0..5).for_each(|_| send(&a, &b));
+        assert_eq!([sends_in(of_a), sends_in(of_b)], [5, 5]);
+    }
+    let alone = end("alone");
+    alone.connect(alone.qp.endpoint());
+    send(&alone, &alone);
+    assert_eq!(sends_in("alone"), 1);
+}
+
+#[test]
 fn a_record_that_a_killed_writer_tore_is_cut_off() {
     let file = tempfile::NamedTempFile::new().unwrap();
     let (a, b) = connect(End::capturing(file.path()), End::with_faults(""));
@@ -256,6 +281,6 @@ fn a_capture_that_cannot_be_written_is_an_error() {
         let mut config = Config::default();
         config.pcap = Some(path.into());
         let error = Device::with_config(config).unwrap_err();
-        assert!(matches!(error, Error::Capture { .. }) && error.to_string().contains(path));
+        assert!(matches!(error, Error::Pcap { .. }) && error.to_string().contains(path));
     }
 }

@@ -24,7 +24,7 @@ pub fn settings(input: &[u8]) {
     }
     match text.parse::<Profile>() {
         Ok(profile) => {
-            assert!(profile.firmware.len() < 64 && !profile.firmware.contains('\0'));
+            assert!(profile.fw_ver.len() < 64 && !profile.fw_ver.contains('\0'));
             let mut config = config();
             (config.limits, config.mtu) = (profile.limits, profile.max_mtu);
             let mut adapter = Adapter::new(config);

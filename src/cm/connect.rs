@@ -10,7 +10,7 @@ use softib_wire::cm::{IpHeader, Req, ServiceId, SidrReq, TransportType};
 use super::binding::localhost_like;
 use super::poller::Token;
 use super::table::{Key, Phase, Queued, Table};
-use super::{Error, Event};
+use super::{Error, Event, ProtocolError};
 
 /// The pauses between attempts, for [`Options::await_listener`](super::Options::await_listener).
 const PAUSES: &[Duration] =
@@ -51,7 +51,7 @@ impl Table {
             if entry.qp_type == QpType::Ud { SidrReq::PRIVATE_LEN } else { Req::PRIVATE_LEN };
         let (len, max) = (offer.private_data.len(), room - IpHeader::LEN);
         if len > max {
-            return Err(softib_transport::cm::Error::PrivateData { len, max }.into());
+            return Err(ProtocolError::PrivateData { len, max }.into());
         }
         let pauses = if entry.options.await_listener { PAUSES } else { &[] };
         entry.attempt =

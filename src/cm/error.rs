@@ -5,6 +5,7 @@ use std::net::{IpAddr, SocketAddr};
 
 use softib_wire::cm::{PortSpace, RejectReason};
 
+use super::ProtocolError;
 use crate::verbs::QpState;
 
 /// A failure of the connection manager. It converts to the [`io::Error`] that TCP would give.
@@ -13,6 +14,7 @@ use crate::verbs::QpState;
 pub enum Error {
     /// The call is out of turn.
     #[error("cannot {call} an ID that {state}")]
+    #[non_exhaustive]
     WrongState {
         /// What was tried.
         call: &'static str,
@@ -21,9 +23,10 @@ pub enum Error {
     },
     /// The call breaks a rule of the protocol.
     #[error(transparent)]
-    Protocol(#[from] softib_transport::cm::Error),
+    Protocol(#[from] ProtocolError),
     /// Another ID, of this process or another, has the port.
     #[error("RDMA {space} address {address} is already in use on this host")]
+    #[non_exhaustive]
     AddressInUse {
         /// The port space.
         space: PortSpace,
@@ -38,6 +41,7 @@ pub enum Error {
     ForeignAddress(IpAddr),
     /// The two ends of a connection are not both IPv4 or both IPv6.
     #[error("{local} cannot connect to {peer}, which is of the other IP version")]
+    #[non_exhaustive]
     MixedVersions {
         /// The address that the ID is bound to.
         local: IpAddr,
@@ -49,6 +53,7 @@ pub enum Error {
         "{peer} is on another host, and this device is on loopback ({device}); to reach other \
          hosts, give it one of this host's own addresses with `--addr IP` or SOFTIB_ADDR"
     )]
+    #[non_exhaustive]
     NeedsAddress {
         /// The device's address.
         device: IpAddr,
@@ -60,6 +65,7 @@ pub enum Error {
         "this device is on {device} and cannot reach a device on {peer}; use `--addr IP` or \
          SOFTIB_ADDR at both ends, with addresses of one IP version, or at neither"
     )]
+    #[non_exhaustive]
     OutOfReach {
         /// This device's address.
         device: IpAddr,
@@ -85,6 +91,7 @@ pub enum Error {
 
 impl Error {
     /// The `errno` value that Linux's connection manager gives in this case.
+    #[doc(hidden)]
     pub fn errno(&self) -> i32 {
         match self {
             Self::AddressInUse { .. } => libc::EADDRINUSE,

@@ -81,6 +81,7 @@ impl Id {
 
     /// Takes an accepted connection as established, because its queue pair has received data.
     /// The device does this by itself for the queue pair that was named in the acceptance.
+    #[doc(hidden)]
     pub fn confirm(&self) -> Result<(), Error> {
         self.call("confirm", |cm, now, id| {
             let Parameters { peer, qpn, .. } = cm.parameters(id)?;
@@ -102,10 +103,10 @@ impl Id {
 
     /// Has `notify` called once for each event, those already waiting included, in place of any
     /// earlier callback. It runs under a lock: it must not block, or use or drop an ID.
-    pub fn on_event(&self, notify: impl Fn() + Send + 'static) {
+    pub fn on_notify(&self, mut notify: impl FnMut() + Send + 'static) {
         self.with_entry(|entry| {
             entry.events.iter().for_each(|_| notify());
-            entry.on_event = Box::new(notify);
+            entry.notify = Box::new(notify);
         });
     }
 

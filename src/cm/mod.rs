@@ -10,6 +10,38 @@
 //! | [`Event::Accepted`] | [`prepare`](Id::prepare), [`accept`](Id::accept) |
 //! | [`prepare`](Id::prepare), [`establish`](Id::establish) | [`Event::Established`] |
 //! | [`disconnect`](Id::disconnect) | [`Event::Disconnected`], [`disconnect`](Id::disconnect) |
+//!
+//! ```
+//! use std::time::Duration;
+//! use softib::cm::{Event, Id, Offer, PortSpace};
+//! use softib::verbs::{QpState, QpType};
+//!
+//! let device = softib::Device::open()?;
+//! let (pd, cq) = (device.alloc_pd()?, device.create_cq(16)?);
+//! let new_qp = || pd.queue_pair(QpType::Rc, &cq, &cq).create();
+//! let new_id = || Id::new(&device, PortSpace::Tcp, QpType::Rc);
+//! let next = |id: &Id| id.wait_event(Duration::from_secs(10)).expect("an event");
+//!
+//! let listener = new_id()?;
+//! let address = listener.bind("127.0.0.1:0".parse()?)?;
+//! listener.listen(0)?;
+//!
+//! let (client, client_qp) = (new_id()?, new_qp()?);
+//! client.resolve(None, address)?;
+//! client.connect(&Offer::new(client_qp.qpn()))?;
+//!
+//! let Event::Request(server, _asked) = next(&listener) else { panic!("no request") };
+//! let server_qp = new_qp()?;
+//! server.prepare(&server_qp)?;
+//! server.accept(&Offer::new(server_qp.qpn()))?;
+//!
+//! assert!(matches!(next(&client), Event::Accepted(_)));
+//! client.prepare(&client_qp)?;
+//! client.establish()?;
+//! assert!(matches!(next(&server), Event::Established));
+//! assert_eq!(client_qp.query()?.state, QpState::Rts);
+//! # Ok::<(), Box<dyn std::error::Error>>(())
+//! ```
 
 mod attributes;
 mod binding;
@@ -23,8 +55,8 @@ mod poller;
 mod rendezvous;
 mod table;
 
-pub use softib_transport::cm::{Offer, Parameters, Target};
-pub use softib_wire::cm::{PortSpace, RejectReason, SidrStatus, Timeout};
+pub use softib_transport::cm::{Error as ProtocolError, Offer, Parameters};
+pub use softib_wire::cm::{CommId, PortSpace, RejectReason, SidrStatus, Timeout};
 use softib_wire::{QKey, Qpn};
 
 pub use error::Error;
@@ -34,8 +66,12 @@ pub(crate) use manager::Manager;
 /// The Q_Key of every UD queue pair and multicast group that `rdma_cm` sets up.
 pub const DATAGRAM_QKEY: QKey = QKey(0x0123_4567);
 
+/// The ACK timeout of a connection that is asked for without [`Options::ack_timeout`]: 0.54 s.
+pub const DEFAULT_ACK_TIMEOUT: Timeout = softib_transport::cm::Target::ACK_TIMEOUT;
+
 /// The settings of an [`Id`]. A request inherits those of its listener.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Options {
     /// DSCP and ECN of a connection that this end asks for, in both directions.
     pub traffic_class: u8,
@@ -51,6 +87,7 @@ pub struct Options {
 
 /// News of an [`Id`]. Private data arrives padded with zeros, as its length is not sent.
 #[derive(Debug)]
+#[non_exhaustive]
 pub enum Event {
     /// A peer wants to connect, or to look up a datagram service. Dropping the ID rejects it.
     Request(Id, Offer),
@@ -59,6 +96,7 @@ pub enum Event {
     /// The peer has our acceptance.
     Established,
     /// The peer refused or withdrew.
+    #[non_exhaustive]
     Rejected {
         /// Why.
         reason: RejectReason,
@@ -68,6 +106,7 @@ pub enum Event {
     /// The peer could not be reached.
     Unreachable(Error),
     /// The connection has ended. If the peer began that, it waits for [`Id::disconnect`].
+    #[non_exhaustive]
     Disconnected {
         /// Whether the peer answered none of our attempts to disconnect.
         timed_out: bool,
@@ -75,6 +114,7 @@ pub enum Event {
     /// The connection's packets have left the network, so its queue pair may be used again.
     TimeWaitOver,
     /// A datagram service was found, at [`Id::route`].
+    #[non_exhaustive]
     Found {
         /// The queue pair to send to.
         qpn: Qpn,
@@ -84,6 +124,7 @@ pub enum Event {
         private_data: Vec<u8>,
     },
     /// The lookup of a datagram service was refused.
+    #[non_exhaustive]
     NotFound {
         /// Why.
         status: SidrStatus,

@@ -46,7 +46,7 @@ pub(super) struct Entry {
     /// The watch on the peer's device, if that is on this host.
     pub watch: Option<Token>,
     pub events: VecDeque<Queued>,
-    pub on_event: Box<dyn Fn() + Send>,
+    pub notify: Box<dyn FnMut() + Send>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -100,7 +100,7 @@ impl Entry {
             attempt: None,
             watch: None,
             events: VecDeque::new(),
-            on_event: Box::new(|| {}),
+            notify: Box::new(|| {}),
         }
     }
 
@@ -117,7 +117,7 @@ impl Entry {
 
     pub fn push(&mut self, event: Queued) {
         self.events.push_back(event);
-        (self.on_event)();
+        (self.notify)();
     }
 }
 

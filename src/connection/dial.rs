@@ -114,7 +114,7 @@ impl Socket {
     /// Our terms, with no greater depths than these.
     pub(super) fn offer(&self, connection: &Connection, responder: u8, initiator: u8) -> Offer {
         let depth = self.options.max_rd_atomic.min(self.pd.device().limits().max_rd_atomic);
-        let mut offer = Offer::new(connection.qp.number());
+        let mut offer = Offer::new(connection.qp.qpn());
         offer.responder_resources = depth.min(responder);
         offer.initiator_depth = depth.min(initiator);
         offer.retry_count = self.options.retry_count.get();

@@ -68,7 +68,7 @@ impl Listener {
         let runtime = tokio::runtime::Handle::try_current().map_err(|_| Error::NoRuntime)?;
         let (len, max) = (socket.private_data.len(), Rep::PRIVATE_LEN);
         if len > max {
-            return Err(softib_transport::cm::Error::PrivateData { len, max }.into());
+            return Err(cm::ProtocolError::PrivateData { len, max }.into());
         }
         let backlog = socket.backlog.clamp(1, softib_transport::cm::MAX_BACKLOG);
         let session = Arc::new(Session::new(socket.new_id()?));

@@ -22,7 +22,7 @@ impl Session {
     pub(super) fn new(id: Id) -> Self {
         let wake = Arc::new(Notify::new());
         let waker = wake.clone();
-        id.on_event(move || waker.notify_one());
+        id.on_notify(move || waker.notify_one());
         Self { id, wake, private_data: Vec::new() }
     }
 

@@ -54,8 +54,8 @@ pub fn settle() {
     }
 }
 
-/// Like [`print`], without ever waiting for stderr.
-pub(super) fn enqueue(message: &str) {
+/// Like [`print()`], without ever waiting for stderr.
+pub(crate) fn enqueue(message: &str) {
     let console = &process::current().console;
     let mut queue = console.lock();
     if queue.bytes > MAX_QUEUED {

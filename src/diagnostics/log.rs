@@ -16,11 +16,18 @@ use crate::Error;
 
 /// Which events to log: a list of `LEVEL`, `TARGET=LEVEL`, `verbs` and `packets`, with commas.
 /// The default logs nothing.
+///
+/// ```
+/// let mut config = softib::Config::default();
+/// config.log = "trace,packets=off".parse()?;
+/// # Ok::<(), softib::Error>(())
+/// ```
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct LogFilter(Vec<(String, LevelFilter)>);
 
 impl LogFilter {
     /// Starts to log, unless the filter is empty or the process has a `tracing` subscriber.
+    #[doc(hidden)]
     pub fn install(&self) {
         if !self.0.is_empty() {
             let _ = tracing::subscriber::set_global_default(Logger(self.clone()));

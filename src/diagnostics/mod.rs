@@ -1,7 +1,7 @@
 //! How softib tells people what went wrong: explanations, strict checks, statistics and the log.
 //!
-//! A device does all of this by itself, as its [`Config`] says. What is public here is for layers
-//! above it, such as the C library, that have failures of their own to explain.
+//! A device does all of this by itself, as its [`Config`] says. What is public here is for the C
+//! library, which has failures of its own to explain.
 
 mod console;
 mod limiter;
@@ -17,6 +17,7 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 use softib_transport::{Adapter, Discard, Failure, Incident, Instant, Report, Violation};
 
+pub(crate) use self::console::enqueue;
 pub use self::console::{print, settle};
 pub use self::limiter::Limiter;
 pub use self::log::LogFilter;

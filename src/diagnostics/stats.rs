@@ -41,7 +41,7 @@ impl Stats {
             peer => (format!("\"{peer}\""), info.attributes.dest_qp.get().to_string()),
         };
         self.qps.push(format!(
-            r#"{{"qpn": {}, "type": "{}", "state": "{}", "peer": {peer}, "dest_qpn": {dest_qp}, {}}}"#,
+            r#"{{"qpn": {}, "qp_type": "{}", "state": "{}", "peer": {peer}, "dest_qp": {dest_qp}, {}}}"#,
             qpn.get(),
             info.spec.qp_type,
             info.state,
@@ -49,9 +49,9 @@ impl Stats {
         ));
     }
 
-    pub(super) fn finish(self, address: IpAddr, counters: &Counters) {
+    pub(super) fn finish(self, addr: IpAddr, counters: &Counters) {
         let device = format!(
-            r#"{{"address": "{address}", {}, "qps_omitted": {}, "qps": {}}}"#,
+            r#"{{"addr": "{addr}", {}, "qps_omitted": {}, "qps": {}}}"#,
             members(counters),
             self.qps_omitted,
             array(&self.qps, "    "),

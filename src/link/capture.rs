@@ -4,10 +4,10 @@
 //! the program can see what they did. Any number of devices may share a file. They agree by locks
 //! on single bytes of it, which the kernel lifts when a process dies.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{HashMap, HashSet};
 use std::fs::File;
 use std::hash::{DefaultHasher, Hash, Hasher};
-use std::io::{self, Write};
+use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
@@ -20,7 +20,7 @@ use softib_sim::pcap::{self, FILE_HEADER, RECORD_HEADER_LEN};
 use softib_wire::Envelope;
 
 use crate::sys::fork::{self, Private};
-use crate::{Config, Error, OutputPath, Result};
+use crate::{Config, Error, OutputPath, Result, diagnostics};
 
 /// Whoever changes the file holds this byte.
 const WRITING: i64 = 0;
@@ -39,8 +39,31 @@ pub(super) struct Capture {
     records: Vec<u8>,
     /// Whether each peer writes to this file too.
     peers: HashMap<IpAddr, bool>,
-    /// The ICRCs of the latest packets to its own address, where other devices may send from too.
-    own_packets: VecDeque<[u8; 4]>,
+    /// Whether another device on its address does. They come and go, so this lasts for one batch.
+    neighbour_shares: Option<bool>,
+    own_packets: OwnPackets,
+}
+
+/// The ICRCs of a device's latest packets to its own address, where others may send from too.
+#[derive(Default)]
+struct OwnPackets {
+    newer: HashSet<[u8; 4]>,
+    older: HashSet<[u8; 4]>,
+}
+
+impl OwnPackets {
+    fn insert(&mut self, datagram: &[u8]) {
+        if self.newer.len() == OWN_PACKETS_KEPT {
+            std::mem::swap(&mut self.newer, &mut self.older);
+            self.newer.clear();
+        }
+        self.newer.extend(datagram.last_chunk::<4>());
+    }
+
+    fn contains(&self, datagram: &[u8]) -> bool {
+        let icrc = datagram.last_chunk::<4>();
+        icrc.is_some_and(|icrc| self.newer.contains(icrc) || self.older.contains(icrc))
+    }
 }
 
 /// Checks that captures can be written to `pattern`, and empties the file if it is not in use.
@@ -52,7 +75,7 @@ pub(crate) fn prepare(pattern: &OutputPath, append: bool) -> Result<()> {
         // This process may never open a device.
         if pattern.is_per_process() && !existed { std::fs::remove_file(&path) } else { Ok(()) }
     };
-    prepare().map_err(|cause| Error::Capture { path, cause })
+    prepare().map_err(|cause| Error::Pcap { path, cause })
 }
 
 impl Capture {
@@ -68,16 +91,21 @@ impl Capture {
             lock(&file, libc::F_UNLCK, WRITING)?;
             Ok(file)
         };
-        let file = Some(start().map_err(|cause| Error::Capture { path: path.clone(), cause })?);
-        let (checked, (records, peers, own_packets)) =
-            (FILE_HEADER.len() as u64, Default::default());
-        Ok(Some(Self { file, path, local, checked, records, peers, own_packets }))
+        Ok(Some(Self {
+            file: Some(start().map_err(|cause| Error::Pcap { path: path.clone(), cause })?),
+            path,
+            local,
+            checked: FILE_HEADER.len() as u64,
+            records: Vec::new(),
+            peers: HashMap::new(),
+            neighbour_shares: None,
+            own_packets: OwnPackets::default(),
+        }))
     }
 
     pub(super) fn sent(&mut self, envelope: &Envelope, datagram: &[u8]) {
         if envelope.dst() == self.local.ip() || envelope.dst().is_multicast() {
-            self.own_packets.extend(datagram.last_chunk::<4>());
-            self.own_packets.drain(..self.own_packets.len().saturating_sub(OWN_PACKETS_KEPT));
+            self.own_packets.insert(datagram);
         }
         self.record(envelope, datagram);
     }
@@ -98,7 +126,10 @@ impl Capture {
         let peer = SocketAddr::new(envelope.src(), self.local.port());
         let shares = || is_locked(file, byte_of(peer), 1).unwrap_or(false);
         let is_recorded = match peer == self.local {
-            true => self.own_packets.iter().rev().any(|icrc| datagram.ends_with(icrc)) || shares(),
+            true => {
+                self.own_packets.contains(datagram)
+                    || *self.neighbour_shares.get_or_insert_with(shares)
+            }
             false => *self.peers.entry(peer.ip()).or_insert_with(shares),
         };
         if !is_recorded {
@@ -108,13 +139,13 @@ impl Capture {
 
     /// Writes what has been recorded. A full disk ends the capture, not the program.
     pub(super) fn flush(&mut self) {
+        self.neighbour_shares = None;
         let Some(file) = self.file.as_ref().filter(|_| !self.records.is_empty()) else { return };
         match append(file, self.checked, &self.records) {
             Ok(end) => self.checked = end,
             Err(error) => {
-                let line =
-                    format!("softib: the capture {} ends here: {error}\n", self.path.display());
-                let _ = io::stderr().write_all(line.as_bytes());
+                let path = self.path.display();
+                diagnostics::enqueue(&format!("the capture {path} ends here: {error}"));
                 self.file = None;
             }
         }

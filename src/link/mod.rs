@@ -1,6 +1,7 @@
 //! Links: what carries the transport's packets, and adds and checks their ICRC.
 
 pub(crate) mod capture;
+mod error;
 mod ethernet;
 pub(crate) mod faults;
 mod spec;
@@ -16,10 +17,11 @@ use softib_transport::{Instant, Route, Sink};
 use softib_wire::cm::ServiceId;
 use softib_wire::{Envelope, Mtu, icrc};
 
+pub use self::error::LinkError;
 pub use self::spec::{LinkSpec, ParseLinkError};
 pub(crate) use self::udp::Seat;
 use crate::host::Interface;
-use crate::{Config, Error, Result};
+use crate::{Config, Limits, Result};
 
 /// What a device's link turned out to be.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -39,6 +41,16 @@ pub struct LinkInfo {
     pub receive_buffer: usize,
     /// Its place among the devices on its address, if others may join it there.
     pub(crate) seat: Option<Seat>,
+}
+
+impl LinkInfo {
+    /// `limits`, as far as the link allows: a seat has numbers for only so many queue pairs.
+    pub(crate) fn narrow(&self, mut limits: Limits) -> Limits {
+        if self.seat.is_some() {
+            limits.max_qp = limits.max_qp.min(Seat::QPS);
+        }
+        limits
+    }
 }
 
 /// The descriptors that show when a link has work, to be waited on without the device's lock.
@@ -119,7 +131,7 @@ pub(crate) fn open(config: &Config) -> Result<Box<dyn Link>> {
 
 fn active_mtu(interface: &Interface, config: &Config) -> Result<Mtu> {
     let too_narrow =
-        || Error::LinkTooNarrow { interface: interface.name.clone(), mtu: interface.mtu };
+        || LinkError::TooNarrow { interface: interface.name.clone(), mtu: interface.mtu };
     Ok(Mtu::fitting(interface.mtu).ok_or_else(too_narrow)?.min(config.profile.max_mtu))
 }
 

@@ -40,7 +40,7 @@ pub(crate) enum PortKind {
 
 /// The text is not a [`LinkSpec`].
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
-#[error("{word:?} in the link should be {expected}")]
+#[error("{word:?} should be {expected}")]
 pub struct ParseLinkError {
     word: String,
     expected: &'static str,

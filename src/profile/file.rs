@@ -21,18 +21,39 @@ const NUMBERS: u32 = 0xff_fffd;
 /// Why a profile was refused.
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
-#[allow(missing_docs)]
 pub enum ProfileError {
+    /// The text has a mistake.
     #[error("line {line}: {problem}")]
-    Invalid { line: usize, problem: String },
+    #[non_exhaustive]
+    Invalid {
+        /// Where, counting from 1.
+        line: usize,
+        /// What, in words.
+        problem: String,
+    },
+    /// A file has a mistake.
     #[error("profile {}, {cause}", path.display())]
-    InFile { path: PathBuf, cause: Box<Self> },
+    #[non_exhaustive]
+    InFile {
+        /// The file.
+        path: PathBuf,
+        /// The mistake.
+        cause: Box<Self>,
+    },
+    /// The name is neither a built-in profile's nor that of a file that can be read.
     #[error("cannot read the profile {}: {cause}; the built-in ones are {}", path.display(), names())]
-    Unreadable { path: PathBuf, cause: io::Error },
+    #[non_exhaustive]
+    Unreadable {
+        /// The name.
+        path: PathBuf,
+        /// What reading it as a file gave.
+        cause: io::Error,
+    },
 }
 
 impl Profile {
     /// The name and the text of each built-in profile. Its first line says what it is for.
+    #[doc(hidden)]
     pub const BUILT_IN: &[(&str, &str)] = &[
         ("default", include_str!("built_in/default.toml")),
         ("rxe", include_str!("built_in/rxe.toml")),
@@ -42,12 +63,16 @@ impl Profile {
     ];
 
     /// The text of the built-in profile with this name.
+    #[doc(hidden)]
     pub fn built_in(name: impl AsRef<Path>) -> Option<&'static str> {
         let found = Self::BUILT_IN.iter().find(|(known, _)| name.as_ref().as_os_str() == *known);
         found.map(|(_, text)| *text)
     }
 
     /// The built-in profile with this name, or else the one in the file at this path.
+    ///
+    /// The names are `default`, `rxe`, `connectx`, `minimal` and `infiniband`. There may be more in
+    /// later releases, but none will have a `.` or a `/`.
     ///
     /// ```
     /// let mut config = softib::Config::default();
@@ -116,7 +141,7 @@ keys! {
     value;
     vendor_id: vendor_id = number(value, 0..=0xff_ffff);
     vendor_part_id: vendor_part_id = number(value, 0..=u32::MAX);
-    fw_ver: firmware = firmware(value);
+    fw_ver: fw_ver = firmware(value);
     link_layer: link_layer = link_layer(value);
     max_mtu: max_mtu = mtu(value);
     atomics: limits.atomics = switch(value);
@@ -257,6 +282,46 @@ mod tests {
         for (name, _) in &Profile::BUILT_IN[1..] {
             assert_ne!(Profile::load(name).unwrap(), Profile::default(), "{name}");
         }
+    }
+
+    #[test]
+    fn no_built_in_name_looks_like_a_file() {
+        assert!(Profile::BUILT_IN.iter().all(|(name, _)| !name.contains(['.', '/'])));
+    }
+
+    /// Users keep such files. Rows may be added here, but never changed.
+    #[test]
+    fn format_1_takes_each_key_at_both_ends_of_its_range() {
+        let longest = format!("'{}'", "~".repeat(63));
+        let rows = [
+            ("vendor_id", "0", "0xffffff"),
+            ("vendor_part_id", "0", "0xffffffff"),
+            ("fw_ver", "''", &longest),
+            ("link_layer", "'Ethernet'", "'InfiniBand'"),
+            ("max_mtu", "256", "4096"),
+            ("atomics", "false", "true"),
+            ("on_demand_paging", "false", "true"),
+            ("max_pd", "1", "0x7fffffff"),
+            ("max_mr", "1", "16777213"),
+            ("max_mw", "0", "16777213"),
+            ("max_cq", "1", "0x7fffffff"),
+            ("max_cqe", "1", "0x7fffffff"),
+            ("max_qp", "1", "16777213"),
+            ("max_qp_wr", "1", "0x7fffffff"),
+            ("max_srq", "0", "0x7fffffff"),
+            ("max_srq_wr", "1", "0x7fffffff"),
+            ("max_sge", "1", "255"),
+            ("max_inline_data", "0", "4096"),
+            ("max_msg_sz", "4096", "0x80000000"),
+            ("max_qp_rd_atom", "1", "255"),
+            ("max_mcast_grp", "0", "0x7fffffff"),
+            ("max_mcast_qp_attach", "1", "0x7fffffff"),
+        ];
+        for (key, least, most) in rows {
+            let read = |value| format!("format = 1\n{key} = {value}").parse::<Profile>().unwrap();
+            assert_ne!(read(least), read(most), "{key}");
+        }
+        assert_eq!(rows.len() + 1, KEYS.len(), "a key has no row");
     }
 
     #[test]

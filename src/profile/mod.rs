@@ -3,11 +3,11 @@
 #[cfg(feature = "profiles")]
 mod file;
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::IpAddr;
 
 #[cfg(feature = "profiles")]
 pub use self::file::ProfileError;
-use crate::{Limits, Mtu};
+use crate::{Limits, Mtu, host};
 
 /// A device's identity and limits.
 ///
@@ -19,8 +19,8 @@ pub struct Profile {
     pub vendor_id: u32,
     /// The vendor's number for the model.
     pub vendor_part_id: u32,
-    /// The firmware version, of which C programs see the first 63 bytes.
-    pub firmware: String,
+    /// The firmware version.
+    pub fw_ver: String,
     /// The link layer that the port reports. Packets are RoCEv2 on either.
     pub link_layer: LinkLayer,
     /// The largest MTU. The active one is lower still on a narrow interface.
@@ -37,7 +37,7 @@ impl Default for Profile {
             // Locally administered, so no vendor's.
             vendor_id: 0x02_4791,
             vendor_part_id: 0,
-            firmware: env!("CARGO_PKG_VERSION").into(),
+            fw_ver: env!("CARGO_PKG_VERSION").into(),
             link_layer: LinkLayer::Ethernet,
             max_mtu: Mtu::Mtu4096,
             on_demand_paging: true,
@@ -57,7 +57,7 @@ pub enum LinkLayer {
 
 /// A unicast local identifier. It stands for the loopback address that ends in it: 0x0102 for
 /// 127.47.1.2. So LIDs are unique without a subnet manager.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Lid(u16);
 
 impl Lid {
@@ -71,14 +71,12 @@ impl Lid {
 
     /// The LID that stands for `addr`, if one does.
     pub fn of(addr: IpAddr) -> Option<Self> {
-        let IpAddr::V4(v4) = addr else { return None };
-        Self::new(v4.to_bits() as u16).filter(|lid| lid.addr() == addr)
+        Self::new(host::private_number(addr)?)
     }
 
     /// The address that it stands for.
     pub fn addr(self) -> IpAddr {
-        let [high, low] = self.0.to_be_bytes();
-        Ipv4Addr::new(127, 47, high, low).into()
+        host::private_addr(self.0)
     }
 
     /// Its number.

@@ -20,9 +20,10 @@ impl RawMemory {
     ///
     /// # Safety
     ///
-    /// Until every region made from it is dropped, the range must stay mapped and readable, and
-    /// writable if the region allows writes. No Rust reference may cover bytes that a work
-    /// request or a peer is changing, nor a mutable one bytes that they are reading.
+    /// Until every region made from it is dropped, and whenever it or a copy is used as
+    /// [`Memory`], the range must be mapped and readable, and writable if anything may write to it.
+    /// No Rust reference may cover bytes that are being changed through it, nor a mutable one
+    /// bytes that are being read.
     pub unsafe fn new(start: *mut u8, len: usize) -> Self {
         Self { start: start.expose_provenance(), len, on_demand: false }
     }

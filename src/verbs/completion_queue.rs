@@ -86,11 +86,6 @@ impl CompletionQueue {
         Ok(self.device().progress().lock()?.adapter.resize_cq(self.id(), capacity)?)
     }
 
-    /// Whether a queue pair completes its work here.
-    pub fn in_use(&self) -> Result<bool> {
-        Ok(self.device().progress().lock()?.adapter.cq_in_use(self.id())?)
-    }
-
     /// What [events](super::Event) call it.
     pub fn id(&self) -> CqId {
         self.0.id

@@ -63,11 +63,6 @@ impl ProtectionDomain {
         QueuePairBuilder::new(self, qp_type, send_cq, recv_cq)
     }
 
-    /// Whether any region, window, queue pair or shared receive queue is in it.
-    pub fn in_use(&self) -> Result<bool> {
-        Ok(self.device().progress().lock()?.adapter.pd_in_use(self.id())?)
-    }
-
     /// Its device.
     pub fn device(&self) -> &Device {
         &self.0.device

@@ -11,6 +11,7 @@ use crate::{Access, Gid, Mtu, Psn, Qpn};
 ///
 /// As text it is one word, such as `127.47.0.1/0x00001b/0x8a5c01/4096`, to pass by any means.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Endpoint {
     /// The device's GID.
     pub gid: Gid,
@@ -22,6 +23,13 @@ pub struct Endpoint {
     pub mtu: Mtu,
 }
 
+impl Endpoint {
+    /// The endpoint of a peer that tells of these in a form of its own.
+    pub const fn new(gid: Gid, qpn: Qpn, psn: Psn, mtu: Mtu) -> Self {
+        Self { gid, qpn, psn, mtu }
+    }
+}
+
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}/{}/{}/{}", self.gid.ip(), self.qpn, self.psn, self.mtu)
@@ -31,6 +39,7 @@ impl fmt::Display for Endpoint {
 /// The text is not an [`Endpoint`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("an endpoint looks like 127.47.0.1/0x00001b/0x8a5c01/4096 (address, QP, PSN and MTU)")]
+#[non_exhaustive]
 pub struct ParseEndpointError;
 
 impl FromStr for Endpoint {

@@ -54,15 +54,15 @@ impl<M: Memory + Clone + 'static> MemoryRegion<M> {
 
     /// Copies bytes out, from `offset` on.
     pub fn read(&self, offset: u64, into: &mut [u8]) -> Result<()> {
-        self.access(offset, into.len(), |memory| memory.read(offset, into))
+        self.copy_within_bounds(offset, into.len(), |memory| memory.read(offset, into))
     }
 
     /// Copies bytes in, from `offset` on.
     pub fn write(&self, offset: u64, from: &[u8]) -> Result<()> {
-        self.access(offset, from.len(), |memory| memory.write(offset, from))
+        self.copy_within_bounds(offset, from.len(), |memory| memory.write(offset, from))
     }
 
-    fn access(
+    fn copy_within_bounds(
         &self,
         offset: u64,
         len: usize,
@@ -111,7 +111,7 @@ impl<M> MemoryRegion<M> {
     }
 
     /// What may be done with it.
-    pub fn rights(&self) -> Access {
+    pub fn access(&self) -> Access {
         self.terms.access
     }
 
@@ -126,6 +126,7 @@ impl<M> MemoryRegion<M> {
     }
 
     /// Whether a memory window is bound to it. Dropping it would unbind that window.
+    #[doc(hidden)]
     pub fn in_use(&self) -> Result<bool> {
         Ok(self.pd.device().progress().lock()?.adapter.has_windows(self.key))
     }

@@ -36,11 +36,13 @@ pub use endpoint::{ConnectOptions, Endpoint, ParseEndpointError};
 pub use memory::{MemoryRegion, MemoryWindow};
 pub use queue_pair::{QueuePair, QueuePairBuilder, SendBatch};
 pub use shared_receive_queue::SharedReceiveQueue;
+#[doc(hidden)]
+pub use softib_transport::node_guid;
 pub use softib_transport::{
     AckTimeout, AddressVector, Atomic, AttributeMask, Binding, Buffer, Capacity, Completion, CqId,
-    Data, Destination, Error as Refusal, Event, Fault, Instant, Memory, Notify, Object,
-    QpAttributes, QpChange, QpEvent, QpInfo, QpState, QpType, RecvRequest, Retries, SendFlags,
-    SendOp, SendRequest, Sge, SrqAttributes, SrqId, WindowType, WorkKind, node_guid,
+    Data, Destination, Error as Refusal, Event, Fault, Instant, Memory, Notify, Object, PdId,
+    QpAttributes, QpChange, QpEvent, QpInfo, QpSpec, QpState, QpType, RecvRequest, Retries,
+    SendFlags, SendOp, SendRequest, Sge, SrqAttributes, SrqId, WindowType, WorkKind,
 };
 pub use softib_wire::{QKey, RnrTimer, Trailer};
 

@@ -1,5 +1,7 @@
 //! Queue pairs.
 
+use std::fmt;
+
 use softib_transport::{Adapter, QpSpec};
 
 use super::{AddressVector, Capacity, CompletionQueue, ConnectOptions, Endpoint, Instant};
@@ -78,17 +80,17 @@ impl QueuePairBuilder {
         spec.srq = self.srq.as_ref().map(SharedReceiveQueue::id);
         (spec.capacity, spec.signal_all) = (self.capacity, self.signal_all);
         let mut engine = device.progress().lock()?;
-        let number = engine.adapter.create_qp(spec)?;
+        let qpn = engine.adapter.create_qp(spec)?;
         let first_psn = engine.adapter.random_psn();
         drop(engine);
-        Ok(QueuePair { number, first_psn, parts: self })
+        Ok(QueuePair { qpn, first_psn, parts: self })
     }
 }
 
 /// A send queue and a receive queue. Dropping it abandons their work without completions.
 #[derive(Debug)]
 pub struct QueuePair {
-    number: Qpn,
+    qpn: Qpn,
     first_psn: Psn,
     parts: QueuePairBuilder,
 }
@@ -98,7 +100,7 @@ impl QueuePair {
     pub fn endpoint(&self) -> Endpoint {
         Endpoint {
             gid: self.device().gid(),
-            qpn: self.number,
+            qpn: self.qpn,
             psn: self.first_psn,
             mtu: self.parts.mtu,
         }
@@ -127,7 +129,7 @@ impl QueuePair {
 
     /// Changes its state or attributes, one transition at a time.
     pub fn modify(&self, change: &QpChange) -> Result<()> {
-        self.progress().drive(|engine, now| engine.adapter.modify_qp(now, self.number, change))
+        self.progress().drive(|engine, now| engine.adapter.modify_qp(now, self.qpn, change))
     }
 
     /// Adds a request to the send queue, and starts on it.
@@ -140,16 +142,16 @@ impl QueuePair {
     ///
     /// `post` runs while the device is locked, so it must neither use nor drop any of its objects.
     pub fn post_batch<T>(&self, post: impl FnOnce(&mut SendBatch<'_>) -> Result<T>) -> Result<T> {
-        let may_wait = |engine: &Engine| engine.adapter.awaits_answer(self.number);
+        let may_wait = |engine: &Engine| engine.adapter.awaits_answer(self.qpn);
         self.progress().post(may_wait, |engine, now| {
-            post(&mut SendBatch { adapter: &mut engine.adapter, qpn: self.number, now })
+            post(&mut SendBatch { adapter: &mut engine.adapter, qpn: self.qpn, now })
         })
     }
 
     /// Adds a request to the receive queue.
     pub fn post_recv(&self, request: &RecvRequest<'_>) -> Result<()> {
         self.progress()
-            .post(|_| true, |engine, now| engine.adapter.post_recv(now, self.number, request))
+            .post(|_| true, |engine, now| engine.adapter.post_recv(now, self.qpn, request))
     }
 
     /// Has a UD queue pair receive a multicast group.
@@ -158,7 +160,7 @@ impl QueuePair {
         if group.ip().is_multicast() {
             engine.adapter.check_address(&AddressVector::new(group))?;
         }
-        engine.adapter.attach_multicast(self.number, group)?;
+        engine.adapter.attach_multicast(self.qpn, group)?;
         engine.link.join(group.ip()).or_else(|error| {
             self.detach(&mut engine, group)?;
             Err(error)
@@ -171,29 +173,30 @@ impl QueuePair {
     }
 
     /// Whether it is in a multicast group. Dropping it would take it out.
+    #[doc(hidden)]
     pub fn in_use(&self) -> Result<bool> {
-        Ok(self.progress().lock()?.adapter.groups_of(self.number).next().is_some())
+        Ok(self.progress().lock()?.adapter.groups_of(self.qpn).next().is_some())
     }
 
     /// Its state and attributes.
     pub fn query(&self) -> Result<QpInfo> {
-        Ok(self.progress().lock()?.adapter.query_qp(self.number)?)
+        Ok(self.progress().lock()?.adapter.query_qp(self.qpn)?)
     }
 
     /// What it has done so far.
     pub fn counters(&self) -> Result<Counters> {
-        Ok(self.progress().lock()?.adapter.qp_counters(self.number)?.clone())
+        Ok(self.progress().lock()?.adapter.qp_counters(self.qpn)?.clone())
     }
 
     /// The rate that congestion control holds it to, if it does.
     pub fn rate_limit(&self) -> Result<Option<crate::Rate>> {
         let engine = self.progress().lock()?;
-        Ok(engine.adapter.rate_limit(self.progress().now(), self.number)?)
+        Ok(engine.adapter.rate_limit(self.progress().now(), self.qpn)?)
     }
 
     /// Its number.
-    pub fn number(&self) -> Qpn {
-        self.number
+    pub fn qpn(&self) -> Qpn {
+        self.qpn
     }
 
     /// Its domain.
@@ -208,17 +211,17 @@ impl QueuePair {
 
     fn start(&self, attributes: &QpAttributes) -> Result<()> {
         self.progress().drive(|Engine { adapter, .. }, now| {
-            let from = adapter.query_qp(self.number)?.state;
+            let from = adapter.query_qp(self.qpn)?.state;
             if !matches!(from, QpState::Reset | QpState::Init) {
                 return Err(Refusal::Transition { from, to: QpState::Init });
             }
             let steps = QpChange::steps_to_rts(self.parts.qp_type, attributes);
-            steps.iter().try_for_each(|step| adapter.modify_qp(now, self.number, step))
+            steps.iter().try_for_each(|step| adapter.modify_qp(now, self.qpn, step))
         })
     }
 
     fn detach(&self, engine: &mut Engine, group: Gid) -> Result<(), Refusal> {
-        engine.adapter.detach_multicast(self.number, group)?;
+        engine.adapter.detach_multicast(self.qpn, group)?;
         if engine.adapter.members(group).is_empty() {
             engine.link.leave(group.ip());
         }
@@ -233,12 +236,12 @@ impl QueuePair {
 impl Drop for QueuePair {
     fn drop(&mut self) {
         self.device().release(|engine, now| {
-            for group in engine.adapter.groups_of(self.number).collect::<Vec<_>>() {
+            for group in engine.adapter.groups_of(self.qpn).collect::<Vec<_>>() {
                 self.detach(engine, group)?;
             }
             engine.explain(now);
-            engine.diagnostics.retire(self.number, &engine.adapter, &*engine.link);
-            engine.adapter.destroy_qp(now, self.number)
+            engine.diagnostics.retire(self.qpn, &engine.adapter, &*engine.link);
+            engine.adapter.destroy_qp(now, self.qpn)
         });
     }
 }
@@ -259,5 +262,11 @@ impl SendBatch<'_> {
     /// Checks that `post` would take all of `requests`, for callers that post all or none.
     pub fn check<'r>(&mut self, requests: impl IntoIterator<Item = SendRequest<'r>>) -> Result<()> {
         Ok(self.adapter.check_sends(self.qpn, requests)?)
+    }
+}
+
+impl fmt::Debug for SendBatch<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("SendBatch").field("qpn", &self.qpn).finish_non_exhaustive()
     }
 }

@@ -37,11 +37,6 @@ impl SharedReceiveQueue {
         Ok(self.lock()?.adapter.query_srq(self.id())?)
     }
 
-    /// Whether a queue pair takes its receives from it.
-    pub fn in_use(&self) -> Result<bool> {
-        Ok(self.lock()?.adapter.srq_in_use(self.id())?)
-    }
-
     /// What [events](super::Event) call it.
     pub fn id(&self) -> SrqId {
         self.0.id

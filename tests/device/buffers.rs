@@ -94,7 +94,7 @@ fn datagrams_are_paced_to_the_slowest_member_of_a_group() {
             .for_each(|_| qp.post_recv(&RecvRequest { id: 0, sges: &whole(region) }).unwrap());
     }
 
-    let one = (rigs[1].device.gid(), qps[1].number());
+    let one = (rigs[1].device.gid(), qps[1].qpn());
     for ((gid, qpn), receivers) in
         [(one, &rigs[1..2]), ((group, softib::Qpn::MULTICAST), &rigs[1..])]
     {

@@ -8,3 +8,4 @@ mod progress;
 mod rig;
 mod settings;
 mod sharing;
+mod threads;

@@ -64,10 +64,7 @@ fn notifications_and_events_reach_their_handlers() {
     qp.post_send(&SendRequest::inline(0, SendOp::Write(Default::default(), None), b"?")).unwrap();
     notified.recv_timeout(PATIENCE).unwrap();
     assert_eq!(a.cq.poll().unwrap().unwrap().status, Status::RemoteAccess);
-    assert_eq!(
-        raised.recv_timeout(PATIENCE),
-        Ok(Event::Qp(peer.number(), QpEvent::AccessViolation))
-    );
+    assert_eq!(raised.recv_timeout(PATIENCE), Ok(Event::Qp(peer.qpn(), QpEvent::AccessViolation)));
 }
 
 #[test]

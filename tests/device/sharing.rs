@@ -34,7 +34,7 @@ fn write_to_each(from: &Rig, targets: &[&Rig]) {
 fn each_is_reached_from_outside_and_by_the_others_whoever_has_left() {
     let port = spare_port();
     let (outsider, [a, b, c]) = (rig(None, port), [(); 3].map(|()| rig(Some(SHARED), port)));
-    let seats = [&a, &b, &c].map(|rig| rig.queue_pair(QpType::Rc).number().get() >> 16);
+    let seats = [&a, &b, &c].map(|rig| rig.queue_pair(QpType::Rc).qpn().get() >> 16);
     assert_eq!(seats, [0, 1, 2]);
     write_to_each(&outsider, &[&a, &b, &c]);
     write_to_each(&b, &[&a, &b, &c]);
@@ -55,7 +55,7 @@ fn a_connection_request_finds_the_listener_and_its_answer_the_caller() {
     let rigs = [(); 3].map(|()| rig(Some(SHARED), port));
     let id = |rig: &Rig| Id::new(&rig.device, PortSpace::Tcp, QpType::Rc).unwrap();
     let next = |id: &Id| id.wait_event(PATIENCE).expect("an event");
-    let offer = |qp: &QueuePair| Offer::new(qp.number());
+    let offer = |qp: &QueuePair| Offer::new(qp.qpn());
     let call = |from: &Rig, service| {
         let (client, qp) = (id(from), from.queue_pair(QpType::Rc));
         client.resolve(None, (SHARED, service).into()).unwrap();
@@ -77,7 +77,7 @@ fn a_connection_request_finds_the_listener_and_its_answer_the_caller() {
             client.establish().unwrap();
             assert!(matches!(next(&request), Event::Established));
             drop(request);
-            assert!(matches!(next(&client), Event::Disconnected { timed_out: false }));
+            assert!(matches!(next(&client), Event::Disconnected { timed_out: false, .. }));
         }
     }
     let refusal = next(&call(&rigs[2], 7001));
@@ -94,7 +94,7 @@ fn a_withdrawn_request_finds_its_device_after_the_listener_has_gone() {
         let address = listener.bind((SHARED, 0).into()).unwrap();
         listener.listen(0).unwrap();
         client.resolve(None, address).unwrap();
-        client.connect(&Offer::new(caller.queue_pair(QpType::Rc).number())).unwrap();
+        client.connect(&Offer::new(caller.queue_pair(QpType::Rc).qpn())).unwrap();
         let Some(Event::Request(request, _)) = listener.wait_event(PATIENCE) else { panic!() };
         drop((listener, client));
         assert!(matches!(request.wait_event(PATIENCE), Some(Event::Rejected { .. })));

@@ -28,12 +28,8 @@ fn a_flood_disturbs_neither_a_transfer_nor_memory_nor_the_log() {
             let stranger = Stranger::at([127, 48, (n >> 8) as u8, n as u8].into(), &victim);
             let (own_pd, psn) = (victim.device.alloc_pd().unwrap(), Psn::truncate(rng.u32(..)));
             let own_qp = own_pd.queue_pair(QpType::Rc, &victim.cq, &victim.cq).create().unwrap();
-            let peer = Endpoint {
-                gid: stranger.local().ip().into(),
-                qpn: Qpn::truncate(9),
-                psn,
-                mtu: Mtu::Mtu1024,
-            };
+            let gid = stranger.local().ip().into();
+            let peer = Endpoint::new(gid, Qpn::truncate(9), psn, Mtu::Mtu1024);
             own_qp.connect(peer, &ConnectOptions::default()).unwrap();
 
             source.write(0, &n.to_ne_bytes()).unwrap();
@@ -44,8 +40,8 @@ fn a_flood_disturbs_neither_a_transfer_nor_memory_nor_the_log() {
             ))
             .unwrap();
             let aims = [
-                (own_qp.number(), psn),
-                (target_qp.number(), target_qp.query().unwrap().attributes.rq_psn),
+                (own_qp.qpn(), psn),
+                (target_qp.qpn(), target_qp.query().unwrap().attributes.rq_psn),
                 (Qpn::MANAGEMENT, psn),
             ];
             for _ in 0..20 {

@@ -7,7 +7,8 @@ use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::sync::{Mutex, Once};
 
-use softib::diagnostics::{self, Limiter, LogFilter};
+use softib::LogFilter;
+use softib::diagnostics::{self, Limiter};
 use softib::verbs::Refusal;
 
 use crate::process::{PerProcess, lock};

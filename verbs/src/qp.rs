@@ -117,13 +117,13 @@ fn create(
         recv_cq: init.recv_cq,
         srq: init.srq,
         handle: context.next_handle(),
-        qp_num: qp.number().get(),
+        qp_num: qp.qpn().get(),
         state: IBV_QPS_RESET,
         qp_type: init.qp_type,
         ..Default::default()
     };
     let state = Qp {
-        events: EventSource::new(context, Subject::Qp(qp.number())),
+        events: EventSource::new(context, Subject::Qp(qp.qpn())),
         qp,
         qp_type,
         capacity,

@@ -156,7 +156,7 @@ fn device_attr(device: &Device) -> ibv_device_attr {
     let int = |limit: u32| c_int::try_from(limit).unwrap_or(c_int::MAX);
     let guid = device::guid(device.addr()).to_be();
     ibv_device_attr {
-        fw_ver: c_text(&[&profile.firmware]),
+        fw_ver: c_text(&[&profile.fw_ver]),
         node_guid: guid,
         sys_image_guid: guid,
         max_mr_size: u64::MAX,

@@ -89,7 +89,7 @@ impl Error {
 }
 
 fn device_errno(error: &softib::Error) -> c_int {
-    use softib::Error::{AddressTaken, ForeignAddress, Io, LinkTooNarrow, PortTaken, Refused};
+    use softib::Error::*;
     match error {
         Refused(Refusal::InUse(_) | Refusal::StillDraining) => libc::EBUSY,
         Refused(
@@ -102,11 +102,9 @@ fn device_errno(error: &softib::Error) -> c_int {
         Refused(Refusal::RegistrationFailed) => libc::ENOMEM,
         Refused(Refusal::DeviceFatal) => libc::EIO,
         ForeignAddress(_) => libc::EADDRNOTAVAIL,
-        AddressTaken(_) | softib::Error::AddressFull(_) | PortTaken(_) => libc::EADDRINUSE,
-        LinkTooNarrow { .. } | softib::Error::Link(_) => libc::ENETDOWN,
-        Io { cause, .. } | softib::Error::Capture { cause, .. } => {
-            cause.raw_os_error().unwrap_or(libc::EIO)
-        }
+        AddressTaken(_) | AddressFull(_) | PortTaken(_) => libc::EADDRINUSE,
+        Link(_) => libc::ENETDOWN,
+        Io { cause, .. } | Pcap { cause, .. } => cause.raw_os_error().unwrap_or(libc::EIO),
         _ => libc::EINVAL,
     }
 }

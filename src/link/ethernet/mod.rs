@@ -20,11 +20,11 @@ use self::control::{Station, multicast_mac};
 use self::neighbours::{Lookup, Neighbours};
 use self::port::Port;
 use super::capture::Capture;
-use super::spec::EthernetSpec;
+use super::spec::{EthernetSpec, PortKind};
 use super::{Deliver, Descriptors, Link, LinkInfo, Received, active_mtu};
 use crate::error::IoContext;
 use crate::sys::fork::Private;
-use crate::{Config, Error, Result, host};
+use crate::{Config, LinkError, Result, host};
 
 /// Datagrams to the device itself that wait to be received. The sink is full with more.
 const LOOPED: usize = 256;
@@ -47,27 +47,13 @@ pub(super) struct Ethernet {
 
 impl Ethernet {
     pub(super) fn open(config: &Config, spec: &EthernetSpec) -> Result<Self> {
-        let unfit = |why: &str| Error::Link(format!("--link {} {why}", config.link));
-        let addr =
-            config.addr.ok_or_else(|| unfit("needs --addr, an unused address on its network"))?;
-        if addr.is_loopback() || addr.is_multicast() || addr.is_unspecified() {
-            return Err(unfit(&format!("cannot have the address {addr}")));
-        }
-        if host::interfaces()?.iter().any(|interface| interface.has(addr)) {
-            return Err(unfit(&format!(
-                "is a host of its own, and {addr} is this one's; give an unused address"
-            )));
-        }
-        if spec.gateway.is_some_and(|gateway| gateway.is_ipv4() != addr.is_ipv4())
-            || addr.is_ipv4() && spec.prefix > Some(32)
-        {
-            return Err(unfit(&format!(
-                "has a gateway or a prefix of another IP version than {addr}"
-            )));
-        }
+        let addr = address(config, spec)?;
         config.check_lid()?;
-        let interface = host::interface_named(&spec.interface, addr)
-            .ok_or_else(|| unfit(&format!("finds no such interface{}", spec.kind.how_to_make())))?;
+        let missing = || match spec.kind {
+            PortKind::Raw => LinkError::NoInterface(spec.interface.clone()),
+            PortKind::Tap => LinkError::NoTap(spec.interface.clone()),
+        };
+        let interface = host::interface_named(&spec.interface, addr).ok_or_else(missing)?;
 
         let station = Station::new(addr, spec);
         let port = Port::open(spec, &interface, &station, config.receive_buffer)?;
@@ -254,15 +240,31 @@ fn source_port(route: &Route, packet: &[u8]) -> u16 {
     0xc000 | (flow ^ flow >> 14) as u16
 }
 
+/// The configured address, if a host of its own can have it.
+fn address(config: &Config, spec: &EthernetSpec) -> Result<IpAddr> {
+    let addr = config.addr.ok_or(LinkError::NeedsAddress)?;
+    if addr.is_loopback() || addr.is_multicast() || addr.is_unspecified() {
+        return Err(LinkError::UnfitAddress(addr).into());
+    }
+    if host::interfaces()?.iter().any(|interface| interface.has(addr)) {
+        return Err(LinkError::HostAddress(addr).into());
+    }
+    if spec.gateway.is_some_and(|gateway| gateway.is_ipv4() != addr.is_ipv4())
+        || addr.is_ipv4() && spec.prefix > Some(32)
+    {
+        return Err(LinkError::OtherIpVersion(addr).into());
+    }
+    Ok(addr)
+}
+
 fn claim(address: SocketAddr) -> Result<Private<Socket>> {
     let action = "claim the address";
     let socket = Private::open(|| Socket::new(Domain::UNIX, Type::DGRAM, None)).cannot(action)?;
     let name = SockAddr::unix(format!("\0softib/ethernet/{}", address.ip())).cannot(action)?;
     match socket.bind(&name) {
-        Err(error) if error.kind() == io::ErrorKind::AddrInUse => Err(Error::Link(format!(
-            "another device has {} on an Ethernet link, where an address cannot be shared",
-            address.ip()
-        ))),
+        Err(error) if error.kind() == io::ErrorKind::AddrInUse => {
+            Err(LinkError::AddressTaken(address.ip()).into())
+        }
         bound => bound.map(|()| socket).cannot(action),
     }
 }

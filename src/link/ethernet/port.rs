@@ -16,7 +16,7 @@ use crate::link::{Received, before_doubling};
 use crate::sys::fork::Private;
 use crate::sys::frames::{self, BATCH};
 use crate::sys::{self, filter};
-use crate::{Error, Result};
+use crate::{LinkError, Result};
 
 /// Each frame comes and goes behind a `virtio_net_hdr`, which says if it is a batch of datagrams.
 const PREFIX: usize = 10;
@@ -64,7 +64,7 @@ impl Port {
             PortKind::Raw => open_raw(interface, station, buffer),
             PortKind::Tap => open_tap(&interface.name).map(|tap| (tap, buffer.min(TAP_BUFFER))),
         };
-        let (descriptor, receive_buffer) = opened.map_err(|error| refusal(spec, &error))?;
+        let (descriptor, receive_buffer) = opened.map_err(|error| refusal(spec, error))?;
         Ok(Self {
             descriptor: Arc::new(descriptor),
             receive_buffer,
@@ -214,29 +214,13 @@ fn open_tap(name: &str) -> io::Result<Descriptor> {
     Ok(Descriptor::Tap(tap))
 }
 
-fn refusal(spec: &EthernetSpec, error: &io::Error) -> Error {
-    let name = &spec.interface;
-    Error::Link(match (spec.kind, error.kind()) {
-        (PortKind::Raw, ErrorKind::PermissionDenied) => format!(
-            "a raw link on {name} needs the capability CAP_NET_RAW; run as root, or give the \
-             program that capability, or use a TAP of your own"
-        ),
-        (PortKind::Tap, ErrorKind::PermissionDenied) => format!(
-            "the TAP {name} needs access to /dev/net/tun, and the capability CAP_NET_ADMIN unless \
-             it is this user's{}",
-            spec.kind.how_to_make()
-        ),
-        (PortKind::Tap, ErrorKind::ResourceBusy) => format!("another program has the TAP {name}"),
-        (PortKind::Tap, ErrorKind::InvalidInput) => format!("{name} is not a TAP with one queue"),
-        _ => format!("cannot open {name}: {error}"),
-    })
-}
-
-impl PortKind {
-    pub(super) fn how_to_make(self) -> &'static str {
-        match self {
-            Self::Raw => "; `ip link` lists them",
-            Self::Tap => "; root makes one with `ip tuntap add NAME mode tap user USER`",
-        }
+fn refusal(spec: &EthernetSpec, cause: io::Error) -> LinkError {
+    let interface = spec.interface.clone();
+    match (spec.kind, cause.kind()) {
+        (PortKind::Raw, ErrorKind::PermissionDenied) => LinkError::RawDenied(interface),
+        (PortKind::Tap, ErrorKind::PermissionDenied) => LinkError::TapDenied(interface),
+        (PortKind::Tap, ErrorKind::ResourceBusy) => LinkError::TapTaken(interface),
+        (PortKind::Tap, ErrorKind::InvalidInput) => LinkError::NotATap(interface),
+        _ => LinkError::Io { interface, cause },
     }
 }

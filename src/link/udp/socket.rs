@@ -43,7 +43,7 @@ impl Unbound {
                 None => {
                     let [x, y, ..] = getrandom::u32().cannot("get random bytes")?.to_ne_bytes();
                     let x = if needs_lid { x % (Lid::MULTICAST >> 8) as u8 } else { x };
-                    Ipv4Addr::new(127, 47, x, y.clamp(1, 254)).into()
+                    host::private_addr(u16::from_be_bytes([x, y.clamp(1, 254)]))
                 }
             };
             match socket.bind(&scoped(addr, config.port, interface.index).into()) {
@@ -68,7 +68,7 @@ impl Unbound {
 
 /// Whether `addr` is of the kind that a device claims for itself alone.
 pub(super) fn is_private(addr: IpAddr) -> bool {
-    matches!(addr, IpAddr::V4(addr) if addr.octets().starts_with(&[127, 47]))
+    host::private_number(addr).is_some()
 }
 
 /// A socket for one multicast group, since one that is bound to a unicast address gets none.

@@ -161,7 +161,7 @@ impl Id {
             return;
         }
         let (channel, id) = (membership.channel.clone(), self.handle().addr());
-        self.cm.on_event(move || channel.0.push(Pending { id, news: News::Manager }));
+        self.cm.on_notify(move || channel.0.push(Pending { id, news: News::Manager }));
     }
 
     /// Starts reporting on a request, which has now been accepted.
@@ -173,7 +173,7 @@ impl Id {
 
     /// Stops reporting to a channel, and takes back what it has not delivered.
     fn leave(&self, membership: &Membership) -> impl Iterator<Item = Pending> + use<> {
-        self.cm.on_event(|| {});
+        self.cm.on_notify(|| {});
         membership.channel.0.withdraw(|pending| pending.id == self.handle().addr()).into_iter()
     }
 

@@ -140,7 +140,7 @@ fn translate(id: &Id, event: Event) -> Option<Draft> {
         }
         Event::Accepted(offer) => accepted(id).with_offer(offer),
         Event::Established => Draft::new(RDMA_CM_EVENT_ESTABLISHED, 0),
-        Event::Rejected { reason, private_data } => {
+        Event::Rejected { reason, private_data, .. } => {
             // The event matters more than a queue pair that the program has destroyed.
             let _ = queue_pair::fail(id);
             Draft::new(RDMA_CM_EVENT_REJECTED, reason.0.into()).with_private_data(private_data)
@@ -148,11 +148,11 @@ fn translate(id: &Id, event: Event) -> Option<Draft> {
         Event::Unreachable(error) => {
             Draft::new(RDMA_CM_EVENT_UNREACHABLE, -refuse("rdma_connect", error.into()))
         }
-        Event::Disconnected { timed_out } => {
+        Event::Disconnected { timed_out, .. } => {
             Draft::new(RDMA_CM_EVENT_DISCONNECTED, if timed_out { -libc::ETIMEDOUT } else { 0 })
         }
         Event::TimeWaitOver => Draft::new(RDMA_CM_EVENT_TIMEWAIT_EXIT, 0),
-        Event::Found { qpn, qkey, private_data } => {
+        Event::Found { qpn, qkey, private_data, .. } => {
             id.show_route();
             let ah_attr = id.cm.route().as_ref().map(ah_attr).unwrap_or_default();
             let param =
@@ -160,9 +160,10 @@ fn translate(id: &Id, event: Event) -> Option<Draft> {
             let found = Draft::new(RDMA_CM_EVENT_ESTABLISHED, 0);
             found.with_datagram(param).with_private_data(private_data)
         }
-        Event::NotFound { status, private_data } => {
+        Event::NotFound { status, private_data, .. } => {
             Draft::new(RDMA_CM_EVENT_UNREACHABLE, status.0.into()).with_private_data(private_data)
         }
+        _ => return None,
     })
 }
 

@@ -144,7 +144,9 @@ impl Id {
         let cm = cm::Id::new(&Opened::get()?.device, space, qp_type)?;
         // Programs such as perftest count on their server's `rdma_listen` being quicker than their
         // own steps to `rdma_connect`, which take milliseconds on hardware and next to none here.
-        cm.set_options(cm::Options { await_listener: true, ..cm::Options::default() });
+        let mut options = cm::Options::default();
+        options.await_listener = true;
+        cm.set_options(options);
         Self::create(cm, Membership::new(channel)?, context, ps)
     }
 
@@ -283,7 +285,7 @@ impl Id {
         self.show_addresses();
         let Some(route) = self.cm.route() else { return };
         let (ends, agreed) = (field!(self.route.ibaddr), self.cm.parameters());
-        let ack_timeout = agreed.map_or(cm::Target::ACK_TIMEOUT, |agreed| agreed.ack_timeout);
+        let ack_timeout = agreed.map_or(cm::DEFAULT_ACK_TIMEOUT, |agreed| agreed.ack_timeout);
         let path = ibv_sa_path_rec {
             dgid: ends.dgid,
             sgid: ends.sgid,

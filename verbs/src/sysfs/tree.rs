@@ -76,7 +76,7 @@ impl Tree {
         let device = vec![
             ("node_type".to_owned(), text("1: CA")),
             ("node_desc".into(), text("softib")),
-            ("fw_ver".into(), text(&profile.firmware)),
+            ("fw_ver".into(), text(&profile.fw_ver)),
             ("node_guid".into(), identity(Identity::Guid)),
             ("sys_image_guid".into(), identity(Identity::Guid)),
             ("device/numa_node".into(), text("-1")),

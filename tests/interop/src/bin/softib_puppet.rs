@@ -28,7 +28,7 @@ fn main() -> Result<()> {
             ("create", []) => {
                 (qp, cq) = create(&memory)?;
                 let Remote { addr, rkey } = memory.remote();
-                print!("{} {addr} {}", qp.number().get(), rkey.0);
+                print!("{} {addr} {}", qp.qpn().get(), rkey.0);
             }
             ("connect", settings) => connect(&qp, words[1].parse()?, settings.try_into()?)?,
             ("fill", &[seed]) => memory.write(0, &pattern(seed as u32))?,

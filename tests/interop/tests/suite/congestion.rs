@@ -71,7 +71,7 @@ fn marks_draw_cnps_that_slow_the_sender_until_they_stop() {
         "tshark -r {} -Y 'infiniband.bth.opcode == 0x81' -T fields {fields} 2>/dev/null",
         capture.path().display()
     ));
-    let cnp = format!("{RECEIVER}\t0xc2\t40\t{:#08x}\n", sender.qp.number().get());
+    let cnp = format!("{RECEIVER}\t0xc2\t40\t{:#08x}\n", sender.qp.qpn().get());
     assert_eq!(listing, cnp.repeat(sent as usize));
 }
 

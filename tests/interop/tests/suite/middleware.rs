@@ -39,7 +39,7 @@ fn fi_pingpong(endpoint: &str, largest: u64) {
     let program = format!("fi_pingpong -c -I 20 {endpoint}");
     let (_, devices) = client_and_server(47592, &program, &format!("{program} 10.47.0.1"));
     for address in ["10.47.0.1", "10.47.0.2"] {
-        let here = devices.iter().filter(|device| device["address"] == address);
+        let here = devices.iter().filter(|device| device["addr"] == address);
         assert!(here.map(|it| it["bytes_sent"].as_u64().unwrap()).sum::<u64>() >= 20 * largest);
     }
 }
@@ -55,7 +55,7 @@ fn ucx_perftest(transports: &str, service: &str) {
         let carried = |key: &str| -> u64 {
             carriers
                 .clone()
-                .filter(|qp| qp["type"] == service)
+                .filter(|qp| qp["qp_type"] == service)
                 .map(|qp| qp[key].as_u64().unwrap())
                 .sum()
         };
@@ -81,7 +81,7 @@ fn allreduce_on_two_hosts(faults: &str) {
     let (left, right) = (ranks("left", "10.47.0.1"), ranks("right", "10.47.0.2"));
     let devices =
         check_allreduce(&format!("{MPIRUN} --mca plm_rsh_agent rsh {left} : {right}"), faults);
-    assert_eq!(devices.iter().filter(|device| device["address"] == "10.47.0.2").count(), 2);
+    assert_eq!(devices.iter().filter(|device| device["addr"] == "10.47.0.2").count(), 2);
 }
 
 /// Returns the devices of the four ranks.
@@ -122,6 +122,6 @@ fn run(script: &str) -> (String, Vec<Value>) {
 }
 
 fn sent(device: &Value, service: &str) -> u64 {
-    let qps = device["qps"].as_array().unwrap().iter().filter(|qp| qp["type"] == service);
+    let qps = device["qps"].as_array().unwrap().iter().filter(|qp| qp["qp_type"] == service);
     qps.map(|qp| qp["bytes_sent"].as_u64().unwrap()).sum()
 }

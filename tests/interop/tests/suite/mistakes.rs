@@ -194,7 +194,7 @@ fn stats_count_drops_by_device_and_queue_pair() {
     let stats: serde_json::Value = serde_json::from_slice(&text).unwrap();
 
     let device = &stats["devices"][0];
-    assert_eq!(device["address"], fill_in("$here", &output));
+    assert_eq!(device["addr"], fill_in("$here", &output));
     assert_eq!(device["drops"], serde_json::json!({ "wrong_qkey": 1 }));
     assert_eq!((&device["packets_sent"], &device["bytes_sent"]), (&3.into(), &101.into()));
     let qps = device["qps"].as_array().unwrap();
