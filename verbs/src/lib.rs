@@ -1,11 +1,12 @@
 //! The C ABI of libibverbs and librdmacm, on softib.
 //!
 //! This crate translates and holds no protocol logic. The `softib` command's build script links
-//! it into shared libraries with the symbols that `exports/` lists, and embeds them.
+//! it into shared libraries with the symbols that `exports/` lists, and embeds them. It has no
+//! Rust API: Rust programs use the `softib` crate.
 
 #![allow(unsafe_code)]
 
-pub mod abi;
+mod abi;
 mod address;
 mod async_event;
 mod channel;
@@ -35,5 +36,7 @@ mod region;
 mod section;
 mod srq;
 mod sysfs;
+#[cfg(test)]
+mod tests;
 mod unsupported;
 mod window;

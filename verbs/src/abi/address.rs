@@ -11,15 +11,6 @@ c_structs! {
         traffic_class: u8,
     }
 
-    struct ibv_grh {
-        version_tclass_flow: u32,
-        paylen: u16,
-        next_hdr: u8,
-        hop_limit: u8,
-        sgid: ibv_gid,
-        dgid: ibv_gid,
-    }
-
     struct ibv_ah_attr {
         grh: ibv_global_route,
         dlid: u16,

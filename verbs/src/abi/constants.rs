@@ -8,11 +8,8 @@ c_constants! {
     IBV_FORK_UNNEEDED: u32 = 2;
     IBV_ATOMIC_NONE: u32 = 0;
     IBV_ATOMIC_HCA: u32 = 1;
-    IBV_ATOMIC_GLOB: u32 = 2;
     IBV_VALUES_MASK_RAW_CLOCK: u32 = 1;
 
-    IBV_DEVICE_BAD_PKEY_CNTR: u32 = 1 << 1;
-    IBV_DEVICE_BAD_QKEY_CNTR: u32 = 1 << 2;
     IBV_DEVICE_CURR_QP_STATE_MOD: u32 = 1 << 7;
     IBV_DEVICE_SYS_IMAGE_GUID: u32 = 1 << 11;
     IBV_DEVICE_RC_RNR_NAK_GEN: u32 = 1 << 12;
@@ -59,20 +56,11 @@ c_constants! {
     IBV_EVENT_QP_ACCESS_ERR: u32 = 3;
     IBV_EVENT_COMM_EST: u32 = 4;
     IBV_EVENT_SQ_DRAINED: u32 = 5;
-    IBV_EVENT_PATH_MIG: u32 = 6;
-    IBV_EVENT_PATH_MIG_ERR: u32 = 7;
     IBV_EVENT_DEVICE_FATAL: u32 = 8;
     IBV_EVENT_PORT_ACTIVE: u32 = 9;
     IBV_EVENT_PORT_ERR: u32 = 10;
-    IBV_EVENT_LID_CHANGE: u32 = 11;
-    IBV_EVENT_PKEY_CHANGE: u32 = 12;
-    IBV_EVENT_SM_CHANGE: u32 = 13;
-    IBV_EVENT_SRQ_ERR: u32 = 14;
     IBV_EVENT_SRQ_LIMIT_REACHED: u32 = 15;
     IBV_EVENT_QP_LAST_WQE_REACHED: u32 = 16;
-    IBV_EVENT_CLIENT_REREGISTER: u32 = 17;
-    IBV_EVENT_GID_CHANGE: u32 = 18;
-    IBV_EVENT_WQ_FATAL: u32 = 19;
 
     IBV_ACCESS_LOCAL_WRITE: u32 = 1 << 0;
     IBV_ACCESS_REMOTE_WRITE: u32 = 1 << 1;
@@ -82,7 +70,6 @@ c_constants! {
     IBV_ACCESS_ZERO_BASED: u32 = 1 << 5;
     IBV_ACCESS_ON_DEMAND: u32 = 1 << 6;
     IBV_ACCESS_HUGETLB: u32 = 1 << 7;
-    IBV_ACCESS_RELAXED_ORDERING: u32 = 1 << 20;
 
     IBV_REREG_MR_CHANGE_TRANSLATION: u32 = 1 << 0;
     IBV_REREG_MR_CHANGE_PD: u32 = 1 << 1;
@@ -90,7 +77,6 @@ c_constants! {
     IBV_REREG_MR_FLAGS_SUPPORTED: u32 = 7;
 
     IBV_REREG_MR_ERR_INPUT: c_int = -1;
-    IBV_REREG_MR_ERR_CMD: c_int = -4;
 
     IBV_MW_TYPE_1: u32 = 1;
     IBV_MW_TYPE_2: u32 = 2;
@@ -101,7 +87,6 @@ c_constants! {
     IBV_WC_SUCCESS: u32 = 0;
     IBV_WC_LOC_LEN_ERR: u32 = 1;
     IBV_WC_LOC_QP_OP_ERR: u32 = 2;
-    IBV_WC_LOC_EEC_OP_ERR: u32 = 3;
     IBV_WC_LOC_PROT_ERR: u32 = 4;
     IBV_WC_WR_FLUSH_ERR: u32 = 5;
     IBV_WC_MW_BIND_ERR: u32 = 6;
@@ -112,16 +97,10 @@ c_constants! {
     IBV_WC_REM_OP_ERR: u32 = 11;
     IBV_WC_RETRY_EXC_ERR: u32 = 12;
     IBV_WC_RNR_RETRY_EXC_ERR: u32 = 13;
-    IBV_WC_LOC_RDD_VIOL_ERR: u32 = 14;
-    IBV_WC_REM_INV_RD_REQ_ERR: u32 = 15;
     IBV_WC_REM_ABORT_ERR: u32 = 16;
-    IBV_WC_INV_EECN_ERR: u32 = 17;
-    IBV_WC_INV_EEC_STATE_ERR: u32 = 18;
     IBV_WC_FATAL_ERR: u32 = 19;
     IBV_WC_RESP_TIMEOUT_ERR: u32 = 20;
     IBV_WC_GENERAL_ERR: u32 = 21;
-    IBV_WC_TM_ERR: u32 = 22;
-    IBV_WC_TM_RNDV_INCOMPLETE: u32 = 23;
 
     IBV_WC_SEND: u32 = 0;
     IBV_WC_RDMA_WRITE: u32 = 1;
@@ -130,14 +109,12 @@ c_constants! {
     IBV_WC_FETCH_ADD: u32 = 4;
     IBV_WC_BIND_MW: u32 = 5;
     IBV_WC_LOCAL_INV: u32 = 6;
-    IBV_WC_TSO: u32 = 7;
     IBV_WC_ATOMIC_WRITE: u32 = 9;
     IBV_WC_RECV: u32 = 128;
     IBV_WC_RECV_RDMA_WITH_IMM: u32 = 129;
 
     IBV_WC_GRH: u32 = 1 << 0;
     IBV_WC_WITH_IMM: u32 = 1 << 1;
-    IBV_WC_IP_CSUM_OK: u32 = 1 << 2;
     IBV_WC_WITH_INV: u32 = 1 << 3;
 
     IBV_WC_EX_WITH_BYTE_LEN: u64 = 1 << 0;
@@ -148,16 +125,12 @@ c_constants! {
     IBV_WC_EX_WITH_SL: u64 = 1 << 5;
     IBV_WC_EX_WITH_DLID_PATH_BITS: u64 = 1 << 6;
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP: u64 = 1 << 7;
-    IBV_WC_EX_WITH_CVLAN: u64 = 1 << 8;
-    IBV_WC_EX_WITH_FLOW_TAG: u64 = 1 << 9;
-    IBV_WC_EX_WITH_TM_INFO: u64 = 1 << 10;
     IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK: u64 = 1 << 11;
 
     IBV_CQ_INIT_ATTR_MASK_FLAGS: u32 = 1;
     IBV_CQ_INIT_ATTR_MASK_PD: u32 = 2;
 
     IBV_CREATE_CQ_ATTR_SINGLE_THREADED: u32 = 1;
-    IBV_CREATE_CQ_ATTR_IGNORE_OVERRUN: u32 = 2;
 
     IBV_SRQ_MAX_WR: u32 = 1;
     IBV_SRQ_LIMIT: u32 = 2;
@@ -171,11 +144,7 @@ c_constants! {
     IBV_QPT_DRIVER: u32 = 255;
 
     IBV_QP_INIT_ATTR_PD: u32 = 1 << 0;
-    IBV_QP_INIT_ATTR_XRCD: u32 = 1 << 1;
     IBV_QP_INIT_ATTR_CREATE_FLAGS: u32 = 1 << 2;
-    IBV_QP_INIT_ATTR_MAX_TSO_HEADER: u32 = 1 << 3;
-    IBV_QP_INIT_ATTR_IND_TABLE: u32 = 1 << 4;
-    IBV_QP_INIT_ATTR_RX_HASH: u32 = 1 << 5;
     IBV_QP_INIT_ATTR_SEND_OPS_FLAGS: u32 = 1 << 6;
 
     IBV_QP_EX_WITH_RDMA_WRITE: u64 = 1 << 0;
@@ -188,7 +157,6 @@ c_constants! {
     IBV_QP_EX_WITH_LOCAL_INV: u64 = 1 << 7;
     IBV_QP_EX_WITH_BIND_MW: u64 = 1 << 8;
     IBV_QP_EX_WITH_SEND_WITH_INV: u64 = 1 << 9;
-    IBV_QP_EX_WITH_TSO: u64 = 1 << 10;
     IBV_QP_EX_WITH_ATOMIC_WRITE: u64 = 1 << 12;
 
     IBV_QP_STATE: u32 = 1 << 0;
@@ -210,7 +178,6 @@ c_constants! {
     IBV_QP_SQ_PSN: u32 = 1 << 16;
     IBV_QP_MAX_DEST_RD_ATOMIC: u32 = 1 << 17;
     IBV_QP_PATH_MIG_STATE: u32 = 1 << 18;
-    IBV_QP_CAP: u32 = 1 << 19;
     IBV_QP_DEST_QPN: u32 = 1 << 20;
     IBV_QP_RATE_LIMIT: u32 = 1 << 25;
 
@@ -221,11 +188,8 @@ c_constants! {
     IBV_QPS_SQD: u32 = 4;
     IBV_QPS_SQE: u32 = 5;
     IBV_QPS_ERR: u32 = 6;
-    IBV_QPS_UNKNOWN: u32 = 7;
 
     IBV_MIG_MIGRATED: u32 = 0;
-    IBV_MIG_REARM: u32 = 1;
-    IBV_MIG_ARMED: u32 = 2;
 
     IBV_WR_RDMA_WRITE: u32 = 0;
     IBV_WR_RDMA_WRITE_WITH_IMM: u32 = 1;

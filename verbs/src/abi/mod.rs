@@ -3,10 +3,11 @@
 //! The macros that declare them also record their layout, which `tests/interop/run` has a C
 //! compiler check against the system's headers.
 
-#![allow(missing_docs, non_camel_case_types)]
+#![allow(non_camel_case_types)]
 
 mod address;
 mod attributes;
+mod casts;
 mod completion;
 mod constants;
 mod context;

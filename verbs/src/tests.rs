@@ -1,13 +1,13 @@
 //! The library through its C symbols and tables, with no C compiler. `tests/interop` has the rest.
 
-#![allow(unsafe_code, clippy::undocumented_unsafe_blocks)]
+#![allow(clippy::undocumented_unsafe_blocks)]
 
 use std::ffi::{c_int, c_void};
 use std::mem::transmute;
 use std::ptr::{null, null_mut};
 use std::time::{Duration, Instant};
 
-use softib_verbs::abi::*;
+use crate::abi::*;
 
 unsafe extern "C" {
     fn ibv_get_device_list(count: *mut c_int) -> *mut *mut ibv_device;
