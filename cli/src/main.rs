@@ -22,7 +22,11 @@ Examples:
   softib bench
   softib run -- ibv_devinfo
 
-Exit status: 0 on success, 1 on failure, 2 for a wrong command line; a command's --help has any others";
+Exit status:
+  0  success
+  1  failure, or a wrong SOFTIB_* variable
+  2  the command line is wrong
+A command's --help has any others.";
 
 /// A RoCEv2 device in userspace: run and test RDMA programs without hardware or root.
 #[derive(Parser)]

@@ -69,7 +69,7 @@ pub struct DeviceOptions {
     pub no_coalesce: bool,
 
     /// Turn congestion control off, or change its parameters [env: SOFTIB_DCQCN]
-    #[arg(long, value_name = "off|SPEC", long_help = DCQCN_HELP)]
+    #[arg(long, value_name = "off|SPEC", value_parser = checked_dcqcn, long_help = DCQCN_HELP)]
     pub dcqcn: Option<String>,
 
     /// Make things go wrong; may be repeated [env: SOFTIB_FAULT]
@@ -106,6 +106,12 @@ pub struct DeviceOptions {
     /// The capture has been begun, so processes add to it.
     #[arg(skip)]
     pcap_append: bool,
+}
+
+/// The text is what other processes are given, so it is kept.
+fn checked_dcqcn(text: &str) -> softib::Result<String> {
+    softib::Config::from_variables(|name| (name == "SOFTIB_DCQCN").then(|| text.into()))?;
+    Ok(text.into())
 }
 
 impl DeviceOptions {

@@ -14,7 +14,12 @@ Examples:
   softib run --strict --fault drop=1% -- make check
   softib run --addr 10.0.0.2 -- rping -c -a 10.0.0.1
 
-Exit status: the program's own; 126 or 127 if it cannot be run, and with --strict 70 in place of 0";
+Exit status: the program's own, or
+  1    a SOFTIB_* variable is wrong, or a file cannot be used
+  2    the command line is wrong
+  70   with --strict: the program would have given 0, and has failed a check
+  126  the program cannot be run
+  127  it was not found";
 
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]

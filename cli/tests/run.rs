@@ -1,11 +1,13 @@
 //! `softib run` and `softib env`, with programs that every Linux has.
 
-use std::fs;
+use std::fs::{self, File};
+use std::io::Read;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+use rustix::pty::{self, OpenptFlags};
 use tempfile::TempDir;
 
 const SOFTIB: &str = env!("CARGO_BIN_EXE_softib");
@@ -182,9 +184,65 @@ fn every_command_has_an_example_and_is_completed_by_the_shell() {
 #[test]
 fn a_closed_pipe_ends_a_command_quietly() {
     let user = User::new();
-    for line in ["env", "doctor", "profile", "completions zsh", "bench write --duration 0.01"] {
+    let lines = ["--help", "env", "doctor", "profile", "completions zsh", "sim --list"];
+    for line in lines.into_iter().chain(["bench write --duration 0.01"]) {
         let (reader, writer) = std::io::pipe().unwrap();
         drop(reader);
         assert_eq!(stdout(user.command(SOFTIB).args(line.split(' ')).stdout(writer)), "");
     }
+}
+
+#[test]
+fn a_terminal_gets_colour_unless_it_is_unwanted() {
+    let has_colour = |variables: &[(&str, &str)]| {
+        let flags = OpenptFlags::RDWR | OpenptFlags::NOCTTY | OpenptFlags::CLOEXEC;
+        let screen = pty::openpt(flags).unwrap();
+        pty::unlockpt(&screen).unwrap();
+        let mut command = User::new().command(SOFTIB);
+        command.arg("--help").env("TERM", "xterm").envs(variables.iter().copied());
+        stdout(command.stdout(pty::ioctl_tiocgptpeer(&screen, flags).unwrap()));
+        drop(command);
+        let mut shown = Vec::new();
+        // A terminal that nobody has open ends in an error.
+        File::from(screen).read_to_end(&mut shown).unwrap_err();
+        assert!(String::from_utf8_lossy(&shown).contains("Usage:"));
+        shown.contains(&0x1b)
+    };
+    assert!(has_colour(&[]));
+    assert!(!has_colour(&[("NO_COLOR", "1")]));
+}
+
+#[test]
+fn a_wrong_option_gives_2_and_a_wrong_variable_1() {
+    let user = User::new();
+    for name in ["addr", "link", "port", "timeout-scale", "dcqcn", "fault", "seed"] {
+        let status = |command: &mut Command| command.arg("true").output().unwrap().status.code();
+        let (option, variable) = (format!("--{name}=wrong"), name.to_uppercase().replace('-', "_"));
+        assert_eq!(status(user.command(SOFTIB).args(["run", &option])), Some(2), "{name}");
+        let mut command = user.command(SOFTIB);
+        assert_eq!(status(command.arg("run").env(format!("SOFTIB_{variable}"), "wrong")), Some(1));
+    }
+}
+
+#[test]
+fn the_manual_has_one_row_for_each_option_and_variable() {
+    let rows: Vec<_> = include_str!("../../docs/running-programs.md")
+        .lines()
+        .filter(|line| line.starts_with('|') && line.contains("`SOFTIB_"))
+        .filter_map(|row| row.rsplit_once(" | "))
+        .map(|(names, _effect)| names.split(['`', ' ', '=']).collect::<Vec<_>>())
+        .collect();
+    let assert_listed = |name: &str| {
+        assert_eq!(rows.iter().filter(|row| row.contains(&name)).count(), 1, "{name}");
+    };
+    let help = stdout(User::new().command(SOFTIB).args(["run", "-h"]));
+    let (_, options) = help.split_once("Device options:").unwrap();
+    let options: Vec<_> = options.lines().filter(|line| line.starts_with("      --")).collect();
+    assert!(options.len() > 10, "{help}");
+    options.iter().filter_map(|line| line.split_whitespace().next()).for_each(assert_listed);
+    softib::Config::from_variables(|name| {
+        assert_listed(name);
+        None
+    })
+    .unwrap();
 }
