@@ -65,8 +65,8 @@ entry! {
     fn ibv_destroy_cq(cq: *mut ibv_cq) -> Errno {
         if let Some(cq) = Object::<Cq>::release(cq, Object::is_shared)? {
             if let Some(subscription) = cq.subscription.get() {
- subscription.finish();
-}
+                subscription.finish();
+            }
             cq.events.finish();
         }
         Ok(())

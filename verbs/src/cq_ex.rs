@@ -23,18 +23,27 @@ const FIELDS: u64 = IBV_WC_EX_WITH_BYTE_LEN
     | IBV_WC_EX_WITH_COMPLETION_TIMESTAMP_WALLCLOCK;
 
 entry! {
-    fn ibv_create_cq_ex(context: *mut ibv_context, attr: Option<&ibv_cq_init_attr_ex>) -> *mut ibv_cq_ex {
+    fn ibv_create_cq_ex(
+        context: *mut ibv_context,
+        attr: Option<&ibv_cq_init_attr_ex>,
+    ) -> *mut ibv_cq_ex {
         let (context, attr) = (Object::<Context>::find(context)?, attr.required("cq_attr")?);
         let has = |field| attr.comp_mask & field != 0;
         let known = IBV_CQ_INIT_ATTR_MASK_FLAGS | IBV_CQ_INIT_ATTR_MASK_PD;
         Error::check_flags("comp_mask", attr.comp_mask, known)?;
         if attr.wc_flags & !FIELDS != 0 {
-            return Err(Error::Unsupported("VLAN, flow tag and tag matching fields in completions"));
+            return Err(Error::Unsupported(
+                "VLAN, flow tag and tag matching fields in completions",
+            ));
         }
-        if has(IBV_CQ_INIT_ATTR_MASK_FLAGS) && attr.flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0 {
-            return Err(Error::Unsupported("CQ flags other than IBV_CREATE_CQ_ATTR_SINGLE_THREADED"));
+        if has(IBV_CQ_INIT_ATTR_MASK_FLAGS) && attr.flags & !IBV_CREATE_CQ_ATTR_SINGLE_THREADED != 0
+        {
+            return Err(Error::Unsupported(
+                "CQ flags other than IBV_CREATE_CQ_ATTR_SINGLE_THREADED",
+            ));
         }
-        let parent = has(IBV_CQ_INIT_ATTR_MASK_PD).then(|| Context::find(&context, attr.parent_domain));
+        let parent =
+            has(IBV_CQ_INIT_ATTR_MASK_PD).then(|| Context::find(&context, attr.parent_domain));
         Ok(cq::create(context, attr, parent.transpose()?, table())?.c())
     }
 

@@ -75,7 +75,8 @@ entry! {
         let known = IBV_PARENT_DOMAIN_INIT_ATTR_ALLOCATORS | IBV_PARENT_DOMAIN_INIT_ATTR_PD_CONTEXT;
         Error::check_flags("comp_mask", attr.comp_mask, known)?;
         let pd = Context::find::<Pd>(&context, attr.pd)?;
-        let td = (!attr.td.is_null()).then(|| Context::find::<Td>(&context, attr.td)).transpose()?;
+        let td =
+            (!attr.td.is_null()).then(|| Context::find::<Td>(&context, attr.td)).transpose()?;
         let c = ibv_pd { context: context.handle(), handle: context.next_handle() };
         let parent = Pd { domain: pd.domain.clone(), context, _parts: Some((pd, td)) };
         Ok(Object::publish(c, parent).handle())

@@ -32,7 +32,11 @@ entry! {
         })
     }
 
-    fn ibv_post_srq_recv(srq: *mut ibv_srq, list: *mut ibv_recv_wr, bad: Out<*mut ibv_recv_wr>) -> Errno {
+    fn ibv_post_srq_recv(
+        srq: *mut ibv_srq,
+        list: *mut ibv_recv_wr,
+        bad: Out<*mut ibv_recv_wr>,
+    ) -> Errno {
         // SAFETY: the program passes a live SRQ and a well-formed list.
         blaming(list, bad, |cursor| unsafe {
             let srq = Object::<Srq>::borrow(srq)?;

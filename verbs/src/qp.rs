@@ -44,11 +44,17 @@ entry! {
         create(Object::find(pd)?, init.required("qp_init_attr")?, None)
     }
 
-    fn ibv_create_qp_ex(context: *mut ibv_context, init: Option<&mut ibv_qp_init_attr_ex>) -> *mut ibv_qp {
-        let (context, init) = (Object::<Context>::find(context)?, init.required("qp_init_attr_ex")?);
+    fn ibv_create_qp_ex(
+        context: *mut ibv_context,
+        init: Option<&mut ibv_qp_init_attr_ex>,
+    ) -> *mut ibv_qp {
+        let (context, init) =
+            (Object::<Context>::find(context)?, init.required("qp_init_attr_ex")?);
         let has = |field| init.comp_mask & field != 0;
         qp_type(init.qp_type)?;
-        if has(!(IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS)) {
+        let known =
+            IBV_QP_INIT_ATTR_PD | IBV_QP_INIT_ATTR_CREATE_FLAGS | IBV_QP_INIT_ATTR_SEND_OPS_FLAGS;
+        if has(!known) {
             return Err(Error::Unsupported("XRC, TSO and RSS"));
         }
         if has(IBV_QP_INIT_ATTR_CREATE_FLAGS) && init.create_flags != 0 {

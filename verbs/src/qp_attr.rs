@@ -40,7 +40,15 @@ entry! {
         // SAFETY: the struct lives as long as its object.
         let ibv_qp { qp_context, send_cq, recv_cq, srq, qp_type, .. } = unsafe { *qp.handle() };
         let (cap, sq_sig_all) = (cap(&info.spec.capacity), info.spec.signal_all.into());
-        init.write(ibv_qp_init_attr { qp_context, send_cq, recv_cq, srq, cap, qp_type, sq_sig_all });
+        init.write(ibv_qp_init_attr {
+            qp_context,
+            send_cq,
+            recv_cq,
+            srq,
+            cap,
+            qp_type,
+            sq_sig_all,
+        });
         if mask & IBV_QP_STATE != 0 {
             // SAFETY: as above.
             unsafe { (*qp.handle()).state = info.state as u32 };

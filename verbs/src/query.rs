@@ -59,13 +59,24 @@ entry! {
     }
 
     /// An empty entry is all zeros.
-    fn ibv_query_gid(context: *mut ibv_context, port: u8, index: c_int, gid: Out<ibv_gid>) -> MinusOne {
-        let entry = gid_entry(Object::<Context>::find(context)?.device(), port.into(), index as u32)?;
+    fn ibv_query_gid(
+        context: *mut ibv_context,
+        port: u8,
+        index: c_int,
+        gid: Out<ibv_gid>,
+    ) -> MinusOne {
+        let entry =
+            gid_entry(Object::<Context>::find(context)?.device(), port.into(), index as u32)?;
         gid.required("gid")?.write(entry.unwrap_or_default().gid);
         Ok(())
     }
 
-    fn ibv_query_gid_type(context: *mut ibv_context, port: u8, index: u32, kind: Out<u32>) -> MinusOne {
+    fn ibv_query_gid_type(
+        context: *mut ibv_context,
+        port: u8,
+        index: u32,
+        kind: Out<u32>,
+    ) -> MinusOne {
         let entry = gid_entry(Object::<Context>::find(context)?.device(), port.into(), index)?;
         let is_v2 = entry.is_some_and(|entry| entry.gid_type == IBV_GID_TYPE_ROCE_V2);
         kind.required("type")?.write(if is_v2 { SYSFS_ROCE_V2 } else { SYSFS_IB_OR_ROCE_V1 });
@@ -82,7 +93,8 @@ entry! {
     ) -> Errno {
         Error::check_flags("flags", flags, 0)?;
         let value = gid_entry(Object::<Context>::find(context)?.device(), port, index)?;
-        let value = value.ok_or(Error::Rule { errno: libc::ENODATA, rule: "the entry is empty" })?;
+        let value =
+            value.ok_or(Error::Rule { errno: libc::ENODATA, rule: "the entry is empty" })?;
         // SAFETY: the caller has `size` bytes there.
         unsafe { write_sized("entry", entry, size, &value) }
     }
@@ -103,12 +115,19 @@ entry! {
         for index in 0..count {
             let value = gid_entry(context.device(), PORT.into(), index as u32)?.unwrap_or_default();
             // SAFETY: the caller has `max_entries` entries of `size` bytes there.
-            unsafe { write_sized("entries", entries.wrapping_byte_add(index * size), size, &value)? };
+            unsafe {
+                write_sized("entries", entries.wrapping_byte_add(index * size), size, &value)?
+            };
         }
         Ok(count)
     }
 
-    fn ibv_query_pkey(context: *mut ibv_context, port: u8, index: c_int, pkey: Out<u16>) -> MinusOne {
+    fn ibv_query_pkey(
+        context: *mut ibv_context,
+        port: u8,
+        index: c_int,
+        pkey: Out<u16>,
+    ) -> MinusOne {
         Object::<Context>::find(context)?;
         check_port(port)?;
         if index != 0 {
@@ -124,7 +143,10 @@ entry! {
         if pkey == PKEY.to_be() { Ok(0) } else { Err(Error::invalid("pkey", u16::from_be(pkey))) }
     }
 
-    fn ibv_query_rt_values_ex(context: *mut ibv_context, values: Option<&mut ibv_values_ex>) -> Errno {
+    fn ibv_query_rt_values_ex(
+        context: *mut ibv_context,
+        values: Option<&mut ibv_values_ex>,
+    ) -> Errno {
         let (context, values) = (Object::<Context>::find(context)?, values.required("values")?);
         Error::check_flags("comp_mask", values.comp_mask, IBV_VALUES_MASK_RAW_CLOCK)?;
         if values.comp_mask != 0 {

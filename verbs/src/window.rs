@@ -55,7 +55,9 @@ entry! {
         // SAFETY: the struct lives as long as its object.
         let rkey = Key(unsafe { (*mw.c()).rkey }).next_tag();
         let op = SendOp::Bind(mw.binding(rkey, &bind.bind_info)?);
-        qp.qp.post_send(&SendRequest::new(bind.wr_id, op, &[]).flags(send_flags(bind.send_flags)?))?;
+        qp.qp.post_send(
+            &SendRequest::new(bind.wr_id, op, &[]).flags(send_flags(bind.send_flags)?),
+        )?;
         // SAFETY: as above.
         unsafe { (*mw.c()).rkey = rkey.0 };
         Ok(())

@@ -66,10 +66,11 @@ entry! {
         // SAFETY: the caller passes a whole address.
         let (id, address) = (Id::find(id)?, unsafe { address::read("addr", addr) }?);
         let mut groups = lock(&id.groups);
-        let index = groups.iter().position(|group| group.address == address).ok_or(Error::Rule {
-            errno: libc::EADDRNOTAVAIL,
-            rule: "the ID has not joined that group",
-        })?;
+        let index =
+            groups.iter().position(|group| group.address == address).ok_or(Error::Rule {
+                errno: libc::EADDRNOTAVAIL,
+                rule: "the ID has not joined that group",
+            })?;
         groups.remove(index).detach(field!(id.qp));
         Ok(())
     }

@@ -46,7 +46,8 @@ entry! {
         }
         // SAFETY: the caller passes a struct of which it has set the state, if nothing else.
         let code = unsafe { (*attr).qp_state };
-        let (filled, bits) = to_c(&id.cm.qp_change(state(code).ok_or(Error::invalid("qp_state", code))?)?);
+        let (filled, bits) =
+            to_c(&id.cm.qp_change(state(code).ok_or(Error::invalid("qp_state", code))?)?);
         // SAFETY: as above.
         unsafe { attr.write(filled) };
         mask.write(bits);
@@ -61,7 +62,10 @@ entry! {
         create_srq(&*Id::find(id)?, pd, attr.required("attr")?)
     }
 
-    fn rdma_create_srq_ex(id: *mut rdma_cm_id, attr: Option<&mut ibv_srq_init_attr_ex>) -> MinusOne {
+    fn rdma_create_srq_ex(
+        id: *mut rdma_cm_id,
+        attr: Option<&mut ibv_srq_init_attr_ex>,
+    ) -> MinusOne {
         let (id, attr) = (Id::find(id)?, attr.required("attr")?);
         if attr.comp_mask & IBV_SRQ_INIT_ATTR_TYPE == 0 {
             return Err(Error::rule("comp_mask needs IBV_SRQ_INIT_ATTR_TYPE"));

@@ -25,7 +25,12 @@ entry! {
     }
 
     /// Reads a file as a C string, without its last line break, and returns its length.
-    fn ibv_read_sysfs_file(dir: *const c_char, file: *const c_char, buffer: *mut u8, size: usize) -> c_int {
+    fn ibv_read_sysfs_file(
+        dir: *const c_char,
+        file: *const c_char,
+        buffer: *mut u8,
+        size: usize,
+    ) -> c_int {
         // SAFETY: both are C strings.
         let (dir, file) = unsafe { (c_path("dir", dir)?, c_path("file", file)?) };
         let path = [dir.as_os_str(), file.as_os_str()].join(OsStr::new("/"));
@@ -43,7 +48,11 @@ entry! {
     }
 
     /// Tells the shim where one of the device's paths leads.
-    fn softib_sysfs_locate(path: *const c_char, purpose: Purpose, location: Option<&mut Location>) -> Errno {
+    fn softib_sysfs_locate(
+        path: *const c_char,
+        purpose: Purpose,
+        location: Option<&mut Location>,
+    ) -> Errno {
         // SAFETY: the path is a C string.
         let Found { path, file } = locate(unsafe { c_path("path", path)? }, purpose)?;
         let (path, location) = (path.as_os_str().as_bytes(), location.required("location")?);
