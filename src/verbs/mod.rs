@@ -41,7 +41,7 @@ pub use softib_transport::node_guid;
 pub use softib_transport::{
     AckTimeout, AddressVector, Atomic, AttributeMask, Binding, Buffer, Capacity, Completion, CqId,
     Data, Destination, Error as Refusal, Event, Fault, Instant, Memory, Notify, Object, PdId,
-    QpAttributes, QpChange, QpEvent, QpInfo, QpSpec, QpState, QpType, RecvRequest, Retries,
+    QpAttributes, QpChange, QpEvent, QpInfo, QpSpec, QpState, QpType, RecvRequest, Retries, Route,
     SendFlags, SendOp, SendRequest, Sge, SrqAttributes, SrqId, WindowType, WorkKind,
 };
 pub use softib_wire::{QKey, RnrTimer, Trailer};
