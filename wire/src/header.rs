@@ -84,7 +84,7 @@ impl Header {
 
     /// Reads the headers at the start of `bytes`, which may be cut off anywhere after them.
     /// Also returns the pad count.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &[u8]) -> Result<(Self, u8), ParseError> {
         let r = &mut Reader(bytes);
         let [opcode, flags, k0, k1, congestion, q0, q1, q2, ack, p0, p1, p2] =
@@ -110,7 +110,7 @@ impl Header {
     }
 
     /// The opcode, if the service has one for the operation.
-    #[inline]
+    #[inline(always)]
     pub fn opcode(&self) -> Option<Opcode> {
         let service = match (self.service, self.operation) {
             (Service::Cnp, Operation::Cnp(_)) => return Opcode::new(code::CNP),
@@ -165,7 +165,9 @@ impl Header {
         self.operation.emit(&mut w);
 
         let (payload, padding) = w.0.split_at_mut(payload_len);
-        padding.fill(0);
+        if pad > 0 {
+            padding.fill(0);
+        }
         Ok(payload)
     }
 }

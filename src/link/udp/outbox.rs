@@ -7,7 +7,7 @@ use std::ops::Range;
 use socket2::Socket;
 use softib_sim::Damage;
 use softib_transport::Route;
-use softib_wire::{Envelope, Packet, icrc};
+use softib_wire::{Envelope, Ip, Packet, icrc};
 
 use super::bounces::Bounces;
 use super::pacer::Pacer;
@@ -27,26 +27,38 @@ const BATCH_PACKETS: usize = 64;
 const MAX_INTERRUPTIONS: usize = 16;
 
 /// Packets for one route that leave as one message: all of one length, but for the last.
-#[derive(Clone)]
 struct Batch {
     route: Route,
+    /// That of its last packet. There is none for a route of the other address family.
+    envelope: Option<Envelope>,
     bytes: Range<usize>,
     segment_len: usize,
+    packets: usize,
     /// The kernel gives a whole batch to one socket, so it holds packets for one device alone.
     seat: Option<Seat>,
 }
 
 impl Batch {
-    /// How many packets it holds, if one more of `len` bytes can join them.
-    fn place_for(&self, route: &Route, seat: Option<Seat>, len: usize) -> Option<usize> {
-        let packets = self.bytes.len() / self.segment_len;
-        let joins = self.route == *route
-            && self.seat == seat
-            && len <= self.segment_len
-            && self.bytes.len() == packets * self.segment_len
+    fn has_room_for(&self, len: usize) -> bool {
+        len <= self.segment_len
+            && self.bytes.len() == self.packets * self.segment_len
             && self.bytes.len() + len <= BATCH_BYTES
-            && packets < BATCH_PACKETS;
-        joins.then_some(packets)
+            && self.packets < BATCH_PACKETS
+    }
+
+    fn takes(&self, route: &Route, datagram: &[u8]) -> bool {
+        self.has_room_for(datagram.len())
+            && self.route == *route
+            && self.seat.is_none_or(|seat| seat == Seat::addressed_by(datagram))
+    }
+
+    fn add(&mut self, len: usize) {
+        // The kernel gives segment n the IPv4 ID n.
+        if let Some(Envelope { ip: Ip::V4(ip), .. }) = &mut self.envelope {
+            ip.id = self.packets as u16;
+        }
+        self.bytes.end += len;
+        self.packets += 1;
     }
 }
 
@@ -103,7 +115,7 @@ impl Outbox {
                 traffic_class: batch.route.traffic_class,
                 hop_limit: batch.route.hop_limit,
             });
-            let packets = first.bytes.len().div_ceil(first.segment_len);
+            let packets = first.packets;
             let done = match self.sender.send(socket, messages) {
                 Ok(sent) => {
                     // A call that stops short keeps the error to itself, but leaves it queued.
@@ -143,16 +155,16 @@ impl Outbox {
 
     #[inline]
     pub(super) fn commit_damaged(&mut self, route: &Route, len: usize, damage: Damage) {
+        let bytes = self.used()..self.used() + len + icrc::LEN;
         let mut route = *route;
         route.traffic_class = damage.mark(route.traffic_class);
-        let bytes = self.used()..self.used() + len + icrc::LEN;
-        let id = self.push(&route, bytes.clone());
-        let Some(envelope) = self.envelope(&route, id) else { return };
+        self.push(&route, bytes.clone());
+        let Some(Batch { envelope: Some(envelope), .. }) = self.batches.last() else { return };
         let datagram = &mut self.bytes[bytes];
-        icrc::seal(&envelope, datagram);
+        icrc::seal(envelope, datagram);
         damage.corrupt(datagram);
         if let Some(capture) = &mut self.capture {
-            capture.sent(&envelope, datagram);
+            capture.sent(envelope, datagram);
         }
     }
 
@@ -160,11 +172,11 @@ impl Outbox {
     /// difference that this makes, which leaves a corrupted packet corrupted.
     fn stop_segmenting(&mut self) {
         self.gso = false;
-        for Batch { route, bytes, segment_len, .. } in std::mem::take(&mut self.batches) {
+        for Batch { route, envelope, bytes, segment_len, .. } in std::mem::take(&mut self.batches) {
             for (id, start) in (0..).zip(bytes.clone().step_by(segment_len)) {
                 let bytes = start..bytes.end.min(start + segment_len);
                 self.push(&route, bytes.clone());
-                if let Some(old) = self.envelope(&route, id)
+                if let Some(old) = envelope.map(|last| last.with_id(id))
                     && let Some((packet, crc)) = self.bytes[bytes].split_last_chunk_mut()
                 {
                     let change =
@@ -175,32 +187,27 @@ impl Outbox {
         }
     }
 
-    /// Adds the datagram at `bytes` to a batch, and returns the IPv4 ID that it gets there.
-    fn push(&mut self, route: &Route, bytes: Range<usize>) -> u16 {
-        let seat = (!is_private(route.dst)).then(|| Seat::addressed_by(&self.bytes[bytes.clone()]));
-        let open = self.batches.last_mut().filter(|_| self.gso);
-        match open.and_then(|batch| Some((batch.place_for(route, seat, bytes.len())?, batch))) {
-            // The kernel gives segment n the IPv4 ID n.
-            Some((place, batch)) => {
-                batch.bytes.end = bytes.end;
-                place as u16
-            }
-            None => {
-                self.batches.push(Batch {
-                    route: *route,
-                    bytes: bytes.clone(),
-                    segment_len: bytes.len(),
-                    seat,
-                });
-                0
-            }
+    /// Adds the datagram at `bytes` to the last batch, or to a new one.
+    #[inline]
+    fn push(&mut self, route: &Route, bytes: Range<usize>) {
+        let datagram = &self.bytes[bytes.clone()];
+        match self.batches.last_mut() {
+            Some(last) if self.gso && last.takes(route, datagram) => last.add(datagram.len()),
+            _ => self.start_batch(route, bytes),
         }
     }
 
-    fn envelope(&self, route: &Route, id: u16) -> Option<Envelope> {
-        let envelope = Envelope::between(self.local, (route.dst, self.local.port()).into())?;
-        let Route { traffic_class, hop_limit, .. } = *route;
-        Some(Envelope { traffic_class, hop_limit, ..envelope.with_id(id) })
+    fn start_batch(&mut self, route: &Route, bytes: Range<usize>) {
+        let Route { dst, traffic_class, hop_limit, .. } = *route;
+        let envelope = Envelope::between(self.local, (dst, self.local.port()).into());
+        self.batches.push(Batch {
+            route: *route,
+            envelope: envelope.map(|usual| Envelope { traffic_class, hop_limit, ..usual }),
+            segment_len: bytes.len(),
+            packets: 1,
+            seat: (!is_private(dst)).then(|| Seat::addressed_by(&self.bytes[bytes.clone()])),
+            bytes,
+        });
     }
 
     fn used(&self) -> usize {
@@ -209,10 +216,7 @@ impl Outbox {
 
     pub(super) fn has_room(&self) -> bool {
         let Some(last) = self.batches.last() else { return true };
-        let is_open = || {
-            last.bytes.start < ENOUGH
-                && last.place_for(&last.route, last.seat, last.segment_len).is_some()
-        };
+        let is_open = || last.bytes.start < ENOUGH && last.has_room_for(last.segment_len);
         self.batches.len() < SEND_BATCH && (last.bytes.end < ENOUGH || is_open())
     }
 

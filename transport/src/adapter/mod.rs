@@ -164,10 +164,14 @@ impl Adapter {
             let dropped = Incident::Dropped(Discard::PortDown);
             return self.shared.report(None, Some(envelope.src()), dropped);
         }
-        let delivered = checked
-            .map_err(Discard::BadIcrc)
-            .and_then(|bytes| Packet::parse(bytes).map_err(Discard::Malformed))
-            .and_then(|packet| self.deliver(now, envelope, &packet));
+        // The packet is lent where it was parsed: moving it would take as long as parsing it.
+        let delivered = match checked {
+            Ok(bytes) => match &Packet::parse(bytes) {
+                Ok(packet) => self.deliver(now, envelope, packet),
+                Err(error) => Err(Discard::Malformed(*error)),
+            },
+            Err(error) => Err(Discard::BadIcrc(error)),
+        };
         if let Err(reason) = delivered {
             self.shared.report(None, Some(envelope.src()), Incident::Dropped(reason));
         }

@@ -34,10 +34,10 @@ impl Qp {
         let cnp = Operation::Cnp([0; 16]);
         let header = Header::new(Service::Cnp, cnp, attributes.dest_qp, Psn::default());
         let header = Header { becn: true, migrated: false, ..header };
-        let route = Route { traffic_class: cnp_dscp << 2, ..attributes.address.route() };
+        let route = Route { traffic_class: cnp_dscp << 2 | self.common.ecn, ..self.common.route };
         sink.set_sender(self.tag());
         self.run(now, shared, |qp| {
-            let Ok(()) = qp.cx.emit(sink, &route, &header, 0, |_, _| Ok::<_, Infallible>(()));
+            let Ok(()) = qp.cx.emit(sink, Some(&route), &header, 0, |_, _| Ok::<_, Infallible>(()));
             qp.cx.count(|counters| counters.cnps_sent += 1);
         });
     }

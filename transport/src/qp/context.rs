@@ -3,14 +3,14 @@
 use std::net::IpAddr;
 use std::time::Duration;
 
-use softib_wire::{Header, Operation, Psn, Qpn, Service};
+use softib_wire::{Envelope, Header, Operation, Psn, Qpn, Service};
 
 use crate::congestion::Congestion;
 use crate::cq::{Entry, Pushed};
 use crate::protection::Accessor;
 use crate::resources::Resources;
 use crate::sink::{self, Sink};
-use crate::{Counters, CqId, Discard, Event, Incident, Instant, Report, Route};
+use crate::{AddressVector, Counters, CqId, Discard, Event, Incident, Instant, Report, Route};
 use crate::{QpAttributes, QpEvent, QpSpec, QpState, QpTag, QpType, Status, WorkKind};
 
 /// The state and attributes of a queue pair: all that its two halves share.
@@ -21,6 +21,8 @@ pub(super) struct Common {
     pub(super) spec: QpSpec,
     pub(super) state: QpState,
     pub(super) attributes: QpAttributes,
+    /// The way to the connected peer, worked out from the attributes once and not for each packet.
+    pub(super) route: Route,
     /// The ACK timeout, after the adapter's floor and scale.
     pub(super) ack_timeout: Option<Duration>,
     pub(super) counters: Counters,
@@ -44,11 +46,16 @@ impl Common {
 
     /// The other end of a connection.
     pub(super) fn peer(&self) -> IpAddr {
-        self.attributes.address.dgid.ip()
+        self.route.dst
     }
 
     pub(super) fn accessor(&self) -> Accessor {
         Accessor { pd: self.spec.pd, qpn: self.number }
+    }
+
+    pub(super) fn route_to(&self, address: &AddressVector) -> Route {
+        let route = address.route();
+        Route { traffic_class: route.traffic_class | self.ecn, ..route }
     }
 
     /// The headers of a packet to the connected peer.
@@ -63,23 +70,24 @@ pub(super) struct Broken;
 
 pub(super) struct Context<'a> {
     pub(super) now: Instant,
-    /// The sender of the packet in hand.
-    pub(super) source: Option<IpAddr>,
+    /// That of the packet in hand.
+    pub(super) envelope: Option<&'a Envelope>,
     pub(super) qp: &'a mut Common,
     pub(super) shared: &'a mut Resources,
 }
 
 impl Context<'_> {
-    /// Sends a packet whose `len` bytes of payload come from `fill`, unless that fails.
+    /// Sends a packet whose `len` bytes of payload come from `fill`, unless that fails. Without a
+    /// `route`, it goes to the connected peer.
     pub(super) fn emit<E>(
         &mut self,
         sink: &mut dyn Sink,
-        route: &Route,
+        route: Option<&Route>,
         header: &Header,
         len: u32,
         fill: impl FnOnce(&Self, &mut [u8]) -> Result<(), E>,
     ) -> Result<(), E> {
-        let route = &Route { traffic_class: route.traffic_class | self.qp.ecn, ..*route };
+        let route = route.unwrap_or(&self.qp.route);
         sink::emit(sink, route, header, len as usize, |payload| fill(self, payload))?;
         self.count(|counters| {
             counters.packets_sent += 1;
@@ -113,7 +121,8 @@ impl Context<'_> {
     }
 
     pub(super) fn report(&mut self, incident: Incident) {
-        let peer = Some(self.qp.peer()).filter(|ip| !ip.is_unspecified()).or(self.source);
+        let source = self.envelope.map(Envelope::src);
+        let peer = Some(self.qp.peer()).filter(|ip| !ip.is_unspecified()).or(source);
         let (qpn, progress) = (Some(self.qp.number), self.qp.progress);
         self.shared.file(Report { qpn, peer, incident, progress });
     }

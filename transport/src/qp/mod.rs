@@ -45,12 +45,14 @@ struct Halves<'a> {
 
 impl Qp {
     pub(crate) fn new(tag: QpTag, spec: QpSpec, shared: &Resources) -> Self {
+        let attributes = QpAttributes::new(shared.config.mtu);
         let common = Common {
             number: tag.number,
             ordinal: tag.ordinal,
             spec,
             state: QpState::Reset,
-            attributes: QpAttributes::new(shared.config.mtu),
+            attributes,
+            route: attributes.address.route(),
             ack_timeout: None,
             counters: Counters::default(),
             lost_completion: false,
@@ -81,6 +83,7 @@ impl Qp {
         }
         change.apply(&mut self.common.attributes);
         let (attributes, config) = (self.common.attributes, &shared.config);
+        self.common.route = self.common.route_to(&attributes.address);
         self.common.ack_timeout = (attributes.timeout.duration())
             .map(|wait| wait.max(config.min_ack_timeout).saturating_mul(config.timeout_scale));
         self.notify_drained = change.notify_drained == Some(true);
@@ -155,18 +158,18 @@ impl Qp {
         })
     }
 
-    pub(crate) fn handle_packet(
-        &mut self,
+    pub(crate) fn handle_packet<'a>(
+        &'a mut self,
         now: Instant,
-        shared: &mut Resources,
-        envelope: &Envelope,
+        shared: &'a mut Resources,
+        envelope: &'a Envelope,
         packet: &Packet<'_>,
     ) {
         self.common.counters.packets_received += 1;
         self.common.counters.bytes_received += packet.payload.len() as u64;
         let admitted = self.admit(envelope, packet);
         self.run(now, shared, |qp| {
-            qp.cx.source = Some(envelope.src());
+            qp.cx.envelope = Some(envelope);
             if envelope.traffic_class & ECN_BITS == ECN_BITS && admitted.is_ok() {
                 qp.cx.handle_mark(&packet.header);
             }
@@ -303,7 +306,7 @@ impl Qp {
     /// The peer whose window its requests count against.
     pub(crate) fn reliable_peer(&self) -> Option<IpAddr> {
         let sends = matches!(self.common.state, QpState::Rts | QpState::Sqd);
-        (sends && self.common.is_reliable()).then(|| self.common.attributes.address.dgid.ip())
+        (sends && self.common.is_reliable()).then_some(self.common.route.dst)
     }
 
     /// How much of that window it takes, and what it has learnt about the path.
@@ -324,9 +327,9 @@ impl Qp {
             }
             (QpType::Ud, Service::Ud(_)) => Ok(()),
             (QpType::Rc, Service::Rc) | (QpType::Uc, Service::Uc) | (_, Service::Cnp) => {
-                match envelope.src() {
-                    source if source == attributes.address.dgid.ip() => Ok(()),
-                    source => Err(Discard::WrongSource(source)),
+                match envelope.is_from(attributes.address.dgid) {
+                    true => Ok(()),
+                    false => Err(Discard::WrongSource(envelope.src())),
                 }
             }
             (qp_type, _) => Err(Discard::WrongService(qp_type)),
@@ -338,13 +341,13 @@ impl Qp {
     }
 
     /// Runs a step, and then raises the events that any step can make due.
-    fn run<T>(
-        &mut self,
+    fn run<'a, T>(
+        &'a mut self,
         now: Instant,
-        shared: &mut Resources,
-        step: impl FnOnce(&mut Halves<'_>) -> T,
+        shared: &'a mut Resources,
+        step: impl FnOnce(&mut Halves<'a>) -> T,
     ) -> T {
-        let cx = Context { now, source: None, qp: &mut self.common, shared };
+        let cx = Context { now, envelope: None, qp: &mut self.common, shared };
         let mut qp = Halves { requester: &mut self.requester, responder: &mut self.responder, cx };
         let result = step(&mut qp);
         if qp.cx.qp.lost_completion && qp.cx.qp.state != QpState::Error {

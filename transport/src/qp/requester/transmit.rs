@@ -31,6 +31,7 @@ pub(crate) enum Pause {
 
 impl Requester {
     /// Whether it would send something if it had a turn.
+    #[inline]
     pub(in crate::qp) fn is_ready(&self, qp: &Common) -> bool {
         let Some(request) = self.queue.get(self.cursor) else { return false };
         let in_flight = self.next - self.unacked;
@@ -101,8 +102,8 @@ impl Requester {
         if awaits && cost > allowance.room && !allowance.idle {
             return Ok(Some(if self.turn_cost == 0 { Pause::WindowFull } else { Pause::Done }));
         }
-        let route = request.destination.map_or(cx.qp.attributes.address, |to| to.address).route();
-        if !cx.qp.is_reliable() && !sink.admit(route.dst, cost) {
+        let route = request.destination.as_ref().map(|to| cx.qp.route_to(&to.address));
+        if !cx.qp.is_reliable() && !sink.admit(route.unwrap_or(cx.qp.route).dst, cost) {
             self.resume_at = Some(cx.now + LINK_PAUSE);
             return Ok(Some(Pause::Done));
         }
@@ -119,8 +120,10 @@ impl Requester {
         // Responders acknowledge only when asked, so the last packet before any wait must ask.
         header.ack_request =
             cx.qp.is_reliable() && (awaits || ends_request || ends_turn || self.cautious);
-        cx.emit(sink, &route, &header, len, |cx, payload| fill(cx, request, offset, payload))
-            .map_err(Failure::Access)?;
+        cx.emit(sink, route.as_ref(), &header, len, |cx, payload| {
+            fill(cx, request, offset, payload)
+        })
+        .map_err(Failure::Access)?;
 
         if self.next < self.frontier {
             cx.count(|counters| counters.retransmitted_packets += 1);
@@ -133,7 +136,9 @@ impl Requester {
         if cx.qp.is_reliable() {
             self.in_flight += cost;
             self.waiting_since.get_or_insert(cx.now);
-            self.awaited.extend(awaits.then_some(end));
+            if awaits {
+                self.awaited.push_back(end);
+            }
         } else {
             self.unacked = end;
         }

@@ -180,15 +180,14 @@ impl Response {
             }
             Answer::AtomicWrite => send_bare(cx, sink, self.psn, Operation::ReadResponseOnly(aeth)),
             Answer::Read { source, len: left } => {
-                let attributes = &cx.qp.attributes;
-                let (mtu, route) = (attributes.path_mtu, attributes.address.route());
+                let mtu = cx.qp.attributes.path_mtu;
                 // A resumed READ goes on with Middle, not First: ConnectX accepts nothing else.
                 let index = self.psn.since(self.first);
                 position = Position::of(index, index + mtu.packets(left));
                 let header = cx.qp.header(Operation::read_response(position, aeth), self.psn);
                 let len = left.min(mtu.bytes());
                 cx.pace(Half::Responder, &header, len);
-                cx.emit(sink, &route, &header, len, |cx, payload| match len {
+                cx.emit(sink, None, &header, len, |cx, payload| match len {
                     0 => Ok(()),
                     _ => (cx.shared.keys.remote(
                         cx.qp.accessor(),
@@ -209,6 +208,6 @@ impl Response {
 
 /// Sends a response that has no payload.
 fn send_bare(cx: &mut Context<'_>, sink: &mut dyn Sink, psn: Psn, operation: Operation) {
-    let (header, route) = (cx.qp.header(operation, psn), cx.qp.attributes.address.route());
-    let Ok(()) = cx.emit(sink, &route, &header, 0, |_, _| Ok::<_, Infallible>(()));
+    let header = cx.qp.header(operation, psn);
+    let Ok(()) = cx.emit(sink, None, &header, 0, |_, _| Ok::<_, Infallible>(()));
 }
