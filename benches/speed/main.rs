@@ -1,24 +1,21 @@
 //! Measures softib beside bare UDP, TCP and UCX, and holds the ratios against their targets.
 //!
-//! Run it with `cargo bench --bench speed`. The contenders take turns, so that all of them meet
-//! the same noise. docs/performance.md has the method.
+//! Run it with `cargo bench --bench speed`. docs/performance.md has the method.
 
 mod measurement;
 mod programs;
 mod scale;
 mod targets;
+mod turns;
 mod udp;
 
-use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::Duration;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use clap::Parser;
 
-use self::measurement::{Figure, Figures};
 use self::programs::Bench;
-use self::targets::Target;
 
 /// The variable that makes this program the far end of a measurement, and says of which.
 const ROLE: &str = "SPEED_ROLE";
@@ -53,27 +50,9 @@ fn main() -> Result<ExitCode> {
     ensure!(!targets.is_empty(), "no target has such a name");
 
     let bench = Bench::build(Duration::from_secs(args.duration.into()))?;
-    let medians = measure(&bench, &targets, args.rounds)?;
-    let all_met = targets::report(&targets, &medians);
+    let turns = turns::take(&bench, &targets, args.rounds)?;
+    let all_met = targets::report(&targets, turns);
     Ok(if all_met { ExitCode::SUCCESS } else { ExitCode::FAILURE })
-}
-
-fn measure(bench: &Bench, targets: &[Target], rounds: u16) -> Result<Figures> {
-    let mut measurements: Vec<_> = targets.iter().flat_map(Target::measurements).collect();
-    measurements.sort();
-    measurements.dedup();
-
-    let mut samples = BTreeMap::<Figure, Vec<f64>>::new();
-    for round in 1..=rounds {
-        for &measurement in &measurements {
-            let readings = measurement.take(bench).with_context(|| format!("{measurement:?}"))?;
-            eprintln!("{round}/{rounds} {measurement:?}: {readings:.2?}");
-            for (unit, value) in readings {
-                samples.entry((measurement, unit)).or_default().push(value);
-            }
-        }
-    }
-    Ok(samples.into_iter().map(|(figure, values)| (figure, figure.1.summarize(values))).collect())
 }
 
 fn play(role: &str) -> Result<()> {

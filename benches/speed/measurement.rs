@@ -1,13 +1,11 @@
 //! What can be measured.
 
-use std::collections::BTreeMap;
-
 use anyhow::Result;
 
 use crate::programs::Bench;
 use crate::{scale, udp};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Measurement {
     Ceiling {
         mtu: usize,
@@ -26,10 +24,10 @@ pub enum Measurement {
 }
 
 /// In packets per thousand.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Loss(pub u8);
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Unit {
     GbitPerS,
     /// Bandwidth beside idle queue pairs.
@@ -48,7 +46,6 @@ pub enum Unit {
 
 pub type Readings = Vec<(Unit, f64)>;
 pub type Figure = (Measurement, Unit);
-pub type Figures = BTreeMap<Figure, f64>;
 
 impl Measurement {
     pub fn take(self, bench: &Bench) -> Result<Readings> {
@@ -67,13 +64,9 @@ impl Measurement {
 }
 
 impl Unit {
-    /// The median of the rounds, but the total of what should never happen.
-    pub fn summarize(self, mut values: Vec<f64>) -> f64 {
-        if let Self::Retransmissions | Self::WakeUps | Self::Failures = self {
-            return values.iter().sum();
-        }
-        values.sort_by(f64::total_cmp);
-        (values[(values.len() - 1) / 2] + values[values.len() / 2]) / 2.0
+    /// Whether it counts what should never happen.
+    pub fn is_mishap(self) -> bool {
+        matches!(self, Self::Retransmissions | Self::WakeUps | Self::Failures)
     }
 
     pub fn show(self, value: f64) -> String {

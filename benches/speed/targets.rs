@@ -2,13 +2,14 @@
 
 use crate::measurement::Measurement::{self, *};
 use crate::measurement::Unit::{self, *};
-use crate::measurement::{Figure, Figures, Loss};
+use crate::measurement::{Figure, Loss};
+use crate::turns::Turn;
 
 pub struct Target {
     pub name: &'static str,
-    figure: Figure,
+    pub figure: Figure,
     /// What the figure is divided by, and its name.
-    against: Option<(&'static str, Figure)>,
+    pub against: Option<(&'static str, Figure)>,
     bound: Bound,
 }
 
@@ -87,14 +88,16 @@ pub fn all() -> Vec<Target> {
 }
 
 /// Prints a Markdown table, and says whether every target is met.
-pub fn report(targets: &[Target], figures: &Figures) -> bool {
-    let show = |figure: Figure| figure.1.show(figures[&figure]);
+pub fn report(targets: &[Target], turns: Vec<Vec<Turn>>) -> bool {
     println!("| Work | softib | Against | Ratio | Target |\n| --- | --- | --- | --- | --- |");
     let mut all_met = true;
-    for Target { name, figure, against, bound } in targets {
-        let value = figures[figure] / against.map_or(1.0, |(_, base)| figures[&base]);
+    for (Target { name, figure: (_, unit), against, bound }, turns) in targets.iter().zip(turns) {
+        let turn = Turn::summarize(turns, *unit);
+        let value = turn.ratio();
         let (against, ratio) = against
-            .map(|(name, base)| (format!("{name}, {}", show(base)), format!("{value:.2}")))
+            .map(|(name, (_, unit))| {
+                (format!("{name}, {}", unit.show(turn.base)), format!("{value:.2}"))
+            })
             .unwrap_or_default();
         let (is_met, target) = match *bound {
             AtLeast(least) => (value >= least, format!("≥ {least}")),
@@ -102,16 +105,13 @@ pub fn report(targets: &[Target], figures: &Figures) -> bool {
             AtMost(most) => (value <= most, format!("≤ {most}")),
         };
         let verdict = if is_met { "" } else { ", **missed**" };
-        println!("| {name} | {} | {against} | {ratio} | {target}{verdict} |", show(*figure));
+        println!(
+            "| {name} | {} | {against} | {ratio} | {target}{verdict} |",
+            unit.show(turn.figure)
+        );
         all_met &= is_met;
     }
     all_met
-}
-
-impl Target {
-    pub fn measurements(&self) -> impl Iterator<Item = Measurement> {
-        self.against.map(|(_, (base, _))| base).into_iter().chain([self.figure.0])
-    }
 }
 
 fn ratio(name: &'static str, of: Figure, to: (&'static str, Figure), bound: Bound) -> Target {
