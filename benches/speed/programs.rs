@@ -48,11 +48,14 @@ impl Bench {
         command.args(["bench", "--json", "--duration", &self.seconds()]).args(arguments.split(' '));
         let report: Value = serde_json::from_str(&run(&mut command)?)?;
         let figures = [
-            (Unit::GbitPerS, "gbit_per_s"),
-            (Unit::Retransmissions, "retransmitted_packets"),
-            (Unit::Fairness, "fairness"),
+            (Unit::GbitPerS, "goodput", 1e9),
+            (Unit::Retransmissions, "retransmitted_packets", 1.0),
+            (Unit::Fairness, "fairness", 1.0),
         ];
-        figures.into_iter().map(|(unit, key)| Ok((unit, number(&report[key])?))).collect()
+        figures
+            .into_iter()
+            .map(|(unit, key, per)| Ok((unit, number(&report[key])? / per)))
+            .collect()
     }
 
     pub fn perftest(&self, line: &str, Loss(per_mille): Loss) -> Result<Readings> {

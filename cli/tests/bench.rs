@@ -35,7 +35,7 @@ fn one_operation_is_one_object() {
     let report = json("write --size 3KiB --mtu 1024 --qps 3");
     assert_eq!([&report["size"], &report["mtu"], &report["qps"]], [3072, 1024, 3]);
     assert_eq!([&report["verified"], &report["operation"]], [&Value::from(true), &"write".into()]);
-    assert!(report["gbit_per_s"].as_f64().unwrap() > 0.0);
+    assert!(report["goodput"].as_f64().unwrap() > 0.0);
 }
 
 #[test]
@@ -44,7 +44,7 @@ fn every_shape_of_run_is_verified() {
         let reports = json(args);
         for report in reports.as_array().unwrap() {
             assert_eq!(report["verified"], true, "{args}: {report}");
-            assert_eq!(report.get("round_trip_us").is_some(), args.contains("--latency"));
+            assert_eq!(report.get("round_trip_p99_ns").is_some(), args.contains("--latency"));
         }
     }
 }

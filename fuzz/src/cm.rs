@@ -88,7 +88,7 @@ enum Phase {
 impl World {
     fn new() -> Self {
         let mut config = Config::new(OWN, 1);
-        (config.mtu, config.limits.max_rd_atomic) = (Mtu::Mtu2048, 16);
+        (config.mtu, config.limits.max_qp_rd_atom) = (Mtu::Mtu2048, 16);
         let mut adapter = Adapter::new(config);
         SERVICES.into_iter().for_each(|service| adapter.cm().listen(service, BACKLOG));
         Self { adapter, now: Instant::ZERO, exchanges: Vec::new(), wire: Wire::default() }

@@ -68,7 +68,7 @@ pub struct Connection {
 #[non_exhaustive]
 pub struct Endpoint {
     /// The host.
-    pub address: IpAddr,
+    pub addr: IpAddr,
     /// The queue pair. Packets name only their destination, so a silent peer leaves it unknown.
     #[serde(serialize_with = "number")]
     pub qpn: Option<Qpn>,

@@ -202,7 +202,7 @@ impl Network {
     /// Hands a packet to the incoming rules of each host that it is for.
     fn deliver(&mut self, envelope: &Envelope, datagram: &[u8]) {
         let is_for = |adapter: &Adapter, dst: IpAddr| {
-            adapter.config().address == dst || !adapter.members(dst.into()).is_empty()
+            adapter.config().addr == dst || !adapter.members(dst.into()).is_empty()
         };
         for host in self.hosts.iter_mut().filter(|host| is_for(&host.adapter, envelope.dst())) {
             match icrc::verify(envelope, datagram) {
@@ -280,7 +280,7 @@ impl Host {
         let mut slot = Slot::new(&mut datagram);
         self.adapter.poll_transmit(now, &mut slot);
         let Slot { route: Some(route), sender, .. } = slot else { return };
-        let (src, dst) = ((self.adapter.config().address, UDP_PORT), (route.dst, UDP_PORT));
+        let (src, dst) = ((self.adapter.config().addr, UDP_PORT), (route.dst, UDP_PORT));
         let Some(mut envelope) = Envelope::between(src.into(), dst.into()) else { return };
         (envelope.traffic_class, envelope.hop_limit) = (route.traffic_class, route.hop_limit);
         datagram.extend(icrc::compute(&envelope, &datagram).to_le_bytes());

@@ -113,7 +113,7 @@ impl Socket {
 
     /// Our terms, with no greater depths than these.
     pub(super) fn offer(&self, connection: &Connection, responder: u8, initiator: u8) -> Offer {
-        let depth = self.options.max_rd_atomic.min(self.pd.device().limits().max_rd_atomic);
+        let depth = self.options.max_rd_atomic.min(self.pd.device().limits().max_qp_rd_atom);
         let mut offer = Offer::new(connection.qp.qpn());
         offer.responder_resources = depth.min(responder);
         offer.initiator_depth = depth.min(initiator);

@@ -93,7 +93,7 @@ impl Connection {
     pub fn with_queues(pd: &ProtectionDomain, queues: Queues) -> Result<Self> {
         let Queues { max_message, receives, sends } = queues;
         let limits = pd.device().limits();
-        Refusal::check_range("max_message", max_message, 0, limits.max_msg_size)?;
+        Refusal::check_range("max_message", max_message, 0, limits.max_msg_sz)?;
         Refusal::check_range("receives", receives, 1, limits.max_qp_wr)?;
         Refusal::check_range("sends", sends, 1, limits.max_qp_wr)?;
 
@@ -241,7 +241,7 @@ impl Connection {
 
     /// Refuses what the device would fail, at the cost of the connection.
     fn check_len(&self, len: usize) -> Result<u64> {
-        let most = self.qp.device().limits().max_msg_size;
+        let most = self.qp.device().limits().max_msg_sz;
         Refusal::check_range("the message's length", len as u64, 0, most.into())?;
         Ok(len as u64)
     }

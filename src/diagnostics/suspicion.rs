@@ -107,7 +107,7 @@ fn classify(report: &Report, adapter: &Adapter) -> Option<Kind> {
         Discard::NoReceive if is_reliable => Some(Kind::Waiting),
         Discard::NoReceive => {
             // A member of a group is sent what it sends there, wanted or not.
-            let is_echo = report.peer == Some(adapter.config().address)
+            let is_echo = report.peer == Some(adapter.config().addr)
                 && adapter.groups_of(qpn).next().is_some();
             (!is_echo).then_some(Kind::Lost)
         }

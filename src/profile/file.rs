@@ -157,8 +157,8 @@ keys! {
     max_srq_wr: limits.max_srq_wr = number(value, 1..=INT);
     max_sge: limits.max_sge = number(value, 1..=255);
     max_inline_data: limits.max_inline_data = number(value, 0..=4096);
-    max_msg_sz: limits.max_msg_size = number(value, 4096..=1 << 31);
-    max_qp_rd_atom: limits.max_rd_atomic = number(value, 1..=255).map(|depth| depth as u8);
+    max_msg_sz: limits.max_msg_sz = number(value, 4096..=1 << 31);
+    max_qp_rd_atom: limits.max_qp_rd_atom = number(value, 1..=255).map(|depth| depth as u8);
     max_mcast_grp: limits.max_mcast_grp = number(value, 0..=INT);
     max_mcast_qp_attach: limits.max_mcast_qp_attach = number(value, 1..=INT);
 }

@@ -109,7 +109,7 @@ impl QueuePair {
     /// Takes an RC or UC queue pair from RESET or INIT to RTS, connected to `peer`.
     pub fn connect(&self, peer: Endpoint, options: &ConnectOptions) -> Result<()> {
         let mut options = *options;
-        options.max_rd_atomic = options.max_rd_atomic.min(self.device().limits().max_rd_atomic);
+        options.max_rd_atomic = options.max_rd_atomic.min(self.device().limits().max_qp_rd_atom);
         self.start(&options.attributes(self.endpoint(), peer))
     }
 

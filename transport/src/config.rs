@@ -13,7 +13,7 @@ use crate::Dcqcn;
 #[non_exhaustive]
 pub struct Config {
     /// The port's address, which is also its GID.
-    pub address: IpAddr,
+    pub addr: IpAddr,
     /// The source of keys, QP numbers and PSNs. They are as hard to guess as this is.
     pub seed: u128,
     /// The port's active MTU.
@@ -46,10 +46,10 @@ pub struct Config {
 }
 
 impl Config {
-    /// A plain NIC at `address`: MTU 4096, no window, no probe, and timeouts as they are asked for.
-    pub fn new(address: IpAddr, seed: u128) -> Self {
+    /// A plain NIC at `addr`: MTU 4096, no window, no probe, and timeouts as they are asked for.
+    pub fn new(addr: IpAddr, seed: u128) -> Self {
         Self {
-            address,
+            addr,
             seed,
             mtu: Mtu::Mtu4096,
             qp_numbers: Qpn::truncate(0)..=Qpn::MULTICAST,
@@ -66,9 +66,9 @@ impl Config {
     }
 }
 
-/// The node GUID of the adapter at `address`: a locally administered EUI-64 that ends in it.
-pub fn node_guid(address: IpAddr) -> u64 {
-    let host = match address {
+/// The node GUID of the adapter at `addr`: a locally administered EUI-64 that ends in it.
+pub fn node_guid(addr: IpAddr) -> u64 {
+    let host = match addr {
         IpAddr::V4(ip) => ip.to_bits(),
         IpAddr::V6(ip) => {
             [0, 32, 64, 96].iter().fold(0, |sum, at| sum ^ (ip.to_bits() >> at) as u32)
@@ -104,9 +104,9 @@ pub struct Limits {
     /// Bytes of inline data in one work request.
     pub max_inline_data: u32,
     /// Bytes in one message.
-    pub max_msg_size: u32,
+    pub max_msg_sz: u32,
     /// READs and atomics under way on one queue pair, in each direction.
-    pub max_rd_atomic: u8,
+    pub max_qp_rd_atom: u8,
     /// Whether there are atomics at all, to post or to carry out for a peer.
     pub atomics: bool,
     /// Multicast groups.
@@ -131,8 +131,8 @@ impl Default for Limits {
             max_srq_wr: 1 << 15,
             max_sge: 32,
             max_inline_data: 1024,
-            max_msg_size: 1 << 31,
-            max_rd_atomic: 128,
+            max_msg_sz: 1 << 31,
+            max_qp_rd_atom: 128,
             atomics: true,
             max_mcast_grp: 256,
             max_mcast_qp_attach: 256,

@@ -161,7 +161,7 @@ pub fn connect(qps: &[QueuePair], endpoints: &[String]) -> Result<()> {
     anyhow::ensure!(qps.len() == endpoints.len(), "the two ends disagree on --qps");
     let mut options = softib::ConnectOptions::default();
     for (qp, peer) in qps.iter().zip(endpoints) {
-        options.max_rd_atomic = qp.device().limits().max_rd_atomic;
+        options.max_rd_atomic = qp.device().limits().max_qp_rd_atom;
         qp.connect(peer.parse::<Endpoint>()?, &options)?;
     }
     Ok(())

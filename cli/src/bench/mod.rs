@@ -128,7 +128,7 @@ impl Args {
         let Some(server) = self.connect else {
             ensure!(
                 config.addr.is_none(),
-                "two processes cannot share one --addr; use --listen IP and --connect IP"
+                "bench takes no --addr on loopback; use --listen IP and --connect IP"
             );
             return Control::spawn_child(&self.device);
         };

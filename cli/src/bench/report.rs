@@ -15,15 +15,15 @@ pub struct Report {
     size: u32,
     mtu: u32,
     qps: u32,
-    seconds: f64,
+    duration_ns: u64,
     messages: u64,
     messages_per_s: f64,
-    /// Payload only.
-    gbit_per_s: f64,
+    /// Bits of payload per second.
+    goodput: f64,
     /// The messages of the queue pair that had the fewest, over those of the one that had the most.
     fairness: f64,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    round_trip_us: Option<RoundTrips>,
+    #[serde(flatten)]
+    round_trips: Option<RoundTrips>,
     /// By both ends.
     pub retransmitted_packets: u64,
     pub verified: bool,
@@ -31,8 +31,8 @@ pub struct Report {
 
 #[derive(Serialize)]
 struct RoundTrips {
-    median: f64,
-    p99: f64,
+    round_trip_median_ns: u64,
+    round_trip_p99_ns: u64,
 }
 
 impl Report {
@@ -46,34 +46,35 @@ impl Report {
         let messages = per_qp.iter().sum();
         let [least, most] = [per_qp.iter().min(), per_qp.iter().max()].map(|n| *n.unwrap_or(&0));
         let messages_per_s = messages as f64 / elapsed.as_secs_f64();
-        let micros = |quantile| nanos.value_at_quantile(quantile) as f64 / 1e3;
         Self {
             operation: plan.operation,
             size: plan.size,
             mtu: mtu.bytes(),
             qps: plan.qps,
-            seconds: elapsed.as_secs_f64(),
+            duration_ns: elapsed.as_nanos() as u64,
             messages,
             messages_per_s,
-            gbit_per_s: messages_per_s * f64::from(plan.size) * 8.0 / 1e9,
+            goodput: messages_per_s * f64::from(plan.size) * 8.0,
             fairness: least as f64 / most.max(1) as f64,
-            round_trip_us: plan
-                .latency
-                .then(|| RoundTrips { median: micros(0.5), p99: micros(0.99) }),
+            round_trips: plan.latency.then(|| RoundTrips {
+                round_trip_median_ns: nanos.value_at_quantile(0.5),
+                round_trip_p99_ns: nanos.value_at_quantile(0.99),
+            }),
             retransmitted_packets: 0,
             verified: false,
         }
     }
 
     pub fn write_row(&self, out: &mut impl Write, with_heading: bool) -> io::Result<()> {
-        let (headings, figures) = match &self.round_trip_us {
+        let (headings, figures) = match &self.round_trips {
             Some(trips) => (
                 ["median µs", "99% µs"],
-                [format!("{:.1}", trips.median), format!("{:.1}", trips.p99)],
+                [trips.round_trip_median_ns, trips.round_trip_p99_ns]
+                    .map(|nanos| format!("{:.1}", nanos as f64 / 1e3)),
             ),
             None => (
                 ["Gb/s", "messages/s"],
-                [format!("{:.2}", self.gbit_per_s), format!("{:.0}", self.messages_per_s)],
+                [format!("{:.2}", self.goodput / 1e9), format!("{:.0}", self.messages_per_s)],
             ),
         };
         let mut row = |[a, b, c, d, e, f, g, h]: [&str; 8]| {

@@ -101,8 +101,8 @@ impl World {
         config.dcqcn = config.window.is_none_or(|window| window > 10_000).then(Default::default);
         config.min_ack_timeout = dice.mostly(Duration::ZERO, [Duration::from_millis(200)]);
         config.timeout_scale = dice.mostly(1, [50]);
-        config.limits.max_rd_atomic = 4;
-        config.limits.max_msg_size = dice.mostly(1 << 31, [1000]);
+        config.limits.max_qp_rd_atom = 4;
+        config.limits.max_msg_sz = dice.mostly(1 << 31, [1000]);
         if dice.rarely() {
             // Numbers come back at once, while the adapter may still hold on to their last owner.
             config.qp_numbers = Qpn::truncate(2)..=Qpn::truncate(5);

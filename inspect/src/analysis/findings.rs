@@ -188,12 +188,12 @@ impl Group {
             }
             message.push('.');
         }
-        let host = |address| Endpoint { address, qpn: None };
+        let host = |addr| Endpoint { addr, qpn: None };
         let hosts = (host(place.address.src), host(place.address.dst));
         let (mut from, mut to) = place.lane.map_or(hosts, |id| lanes.endpoints(id));
         let mut ladder = trace.zip(evidence.ladder).map(|(trace, id)| trace.ladder(id));
         // A NAK whose request was not captured is filed under the lane of the NAK.
-        if from.address != place.address.src {
+        if from.addr != place.address.src {
             (from, to) = (to, from);
             ladder.iter_mut().for_each(|ladder| ladder.left = None);
         }

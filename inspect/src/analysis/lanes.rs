@@ -288,7 +288,7 @@ impl Lanes {
         let src_qpn = self[id].partner.map(|it| self[it].address.qpn);
         // RoCE has no QP 0: that lane holds the packets that have no readable BTH.
         let qpn = Some(qpn).filter(|&qpn| qpn != Qpn::default());
-        (Endpoint { address: src, qpn: src_qpn }, Endpoint { address: dst, qpn })
+        (Endpoint { addr: src, qpn: src_qpn }, Endpoint { addr: dst, qpn })
     }
 
     pub fn place(&self, id: LaneId) -> Place {

@@ -12,8 +12,8 @@ use crate::{Endpoint, Finding, Kind, Severity, Traffic, Transport};
 impl Display for Endpoint {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         match self.qpn {
-            Some(qpn) => write!(f, "{} QP {qpn}", self.address),
-            None => self.address.fmt(f),
+            Some(qpn) => write!(f, "{} QP {qpn}", self.addr),
+            None => self.addr.fmt(f),
         }
     }
 }

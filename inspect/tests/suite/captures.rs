@@ -77,7 +77,7 @@ fn troubled_captures_have_their_one_finding() {
         let finding = &report.findings[0];
         assert_eq!(finding.severity, severity, "{name}");
         assert!(finding.message.contains(words), "{name}: {report}");
-        assert_eq!(finding.from.address.to_string(), "192.0.2.3", "{name}");
+        assert_eq!(finding.from.addr.to_string(), "192.0.2.3", "{name}");
     }
 }
 

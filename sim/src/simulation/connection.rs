@@ -156,7 +156,7 @@ impl Connection {
 
     fn connect(&mut self, peer: &Self, psn: Psn) -> Result<(), Error> {
         let mut attributes = QpAttributes::new(Mtu::Mtu4096);
-        let address = self.state.borrow().net[peer.host].config().address;
+        let address = self.state.borrow().net[peer.host].config().addr;
         (attributes.address, attributes.dest_qp) = (AddressVector::new(address.into()), peer.qpn);
         (attributes.sq_psn, attributes.rq_psn, attributes.access) = (psn, psn, Access::REMOTE);
         attributes.timeout = AckTimeout::truncate(14);
@@ -232,7 +232,7 @@ impl Connection {
     }
 
     fn check_len(&self, len: usize) -> Result<u32, Error> {
-        let max = self.state.borrow().net[self.host].config().limits.max_msg_size;
+        let max = self.state.borrow().net[self.host].config().limits.max_msg_sz;
         u32::try_from(len).ok().filter(|&len| len <= max).ok_or(Error::TooLong { len, max })
     }
 }

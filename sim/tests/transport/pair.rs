@@ -148,7 +148,7 @@ impl End {
     }
 
     pub fn gid(self, net: &Network) -> Gid {
-        net[self.host].config().address.into()
+        net[self.host].config().addr.into()
     }
 
     /// Registers memory with every right, at address 0.

@@ -64,7 +64,7 @@ impl ConnectionManager {
             local_id: connection.id,
             vendor_id: 0,
             service: to.service,
-            guid: node_guid(self.config.address),
+            guid: node_guid(self.config.addr),
             qkey: QKey(0),
             qpn: offer.qpn,
             responder_resources: offer.responder_resources,
@@ -115,7 +115,7 @@ impl ConnectionManager {
                 flow_control: offer.flow_control,
                 rnr_retry_count: offer.rnr_retry_count.min(MAX_RETRY_COUNT),
                 srq: offer.srq,
-                guid: node_guid(cm.config.address),
+                guid: node_guid(cm.config.addr),
                 private_data,
             };
             cm.ask(now, connection, State::RepSent, Message::Rep(rep));
@@ -217,7 +217,7 @@ impl ConnectionManager {
     #[doc(hidden)]
     pub fn check_depths(&self, offer: &Offer) -> Result<(), Error> {
         let asked = offer.responder_resources.max(offer.initiator_depth);
-        let max = self.config.limits.max_rd_atomic;
+        let max = self.config.limits.max_qp_rd_atom;
         if asked <= max { Ok(()) } else { Err(Error::Depth { asked, max }) }
     }
 
@@ -243,7 +243,7 @@ impl ConnectionManager {
         Path {
             local_lid: PERMISSIVE_LID,
             remote_lid: PERMISSIVE_LID,
-            local_gid: self.config.address.into(),
+            local_gid: self.config.addr.into(),
             remote_gid: parameters.peer,
             flow_label: parameters.flow_label,
             traffic_class: parameters.traffic_class,
@@ -297,7 +297,7 @@ impl ConnectionManager {
 
     /// Takes back a REQ. We may not know the peer's ID, so Linux finds it by our GUID.
     fn withdraw(&mut self, connection: &mut Connection) {
-        let guid = node_guid(self.config.address).to_be_bytes();
+        let guid = node_guid(self.config.addr).to_be_bytes();
         let mut rej =
             rej(connection.id, connection.remote_id, Subject::OTHER, RejectReason::TIMEOUT);
         rej.info[..guid.len()].copy_from_slice(&guid);

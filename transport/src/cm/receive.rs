@@ -110,8 +110,8 @@ impl ConnectionManager {
             ack_timeout: self.unstretch(req.primary.ack_timeout),
             retry_count: req.retry_count,
             rnr_retry: req.rnr_retry_count,
-            max_rd_atomic: req.responder_resources.min(self.config.limits.max_rd_atomic),
-            max_dest_rd_atomic: req.initiator_depth.min(self.config.limits.max_rd_atomic),
+            max_rd_atomic: req.responder_resources.min(self.config.limits.max_qp_rd_atom),
+            max_dest_rd_atomic: req.initiator_depth.min(self.config.limits.max_qp_rd_atom),
         };
         let offer = Offer {
             qpn: req.qpn,
@@ -138,7 +138,7 @@ impl ConnectionManager {
             Err(RejectReason::INVALID_SERVICE_ID)
         } else if ![TransportType::RC, TransportType::UC].contains(&req.transport) {
             Err(RejectReason::INVALID_TRANSPORT_TYPE)
-        } else if path.local_gid != source || path.remote_gid != self.config.address.into() {
+        } else if path.local_gid != source || path.remote_gid != self.config.addr.into() {
             // Or a stranger could aim our QP at a third party.
             Err(RejectReason::INVALID_GID)
         } else if req.mtu > self.config.mtu {
@@ -249,8 +249,8 @@ impl ConnectionManager {
             dest_qp: rep.qpn,
             sq_psn: rep.starting_psn,
             rnr_retry: rep.rnr_retry_count,
-            max_rd_atomic: rep.responder_resources.min(self.config.limits.max_rd_atomic),
-            max_dest_rd_atomic: rep.initiator_depth.min(self.config.limits.max_rd_atomic),
+            max_rd_atomic: rep.responder_resources.min(self.config.limits.max_qp_rd_atom),
+            max_dest_rd_atomic: rep.initiator_depth.min(self.config.limits.max_qp_rd_atom),
             ..connection.parameters
         };
         let offer = Offer {

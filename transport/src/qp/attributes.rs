@@ -258,7 +258,7 @@ impl AddressVector {
     pub(crate) fn check(&self, config: &Config) -> Result<(), Error> {
         let last_gid = config.limits.gid_table_len.saturating_sub(1);
         Error::check_range("sgid_index", self.sgid_index, 0, last_gid)?;
-        match (config.address, self.dgid.ip()) {
+        match (config.addr, self.dgid.ip()) {
             (_, peer) if peer.is_unspecified() => Err(Error::NotAPeer(self.dgid)),
             (_, IpAddr::V4(peer)) if peer.is_broadcast() => Err(Error::NotAPeer(self.dgid)),
             (local, peer) if local.is_loopback() && !peer.is_loopback() && !peer.is_multicast() => {

@@ -142,7 +142,7 @@ impl QpChange {
     }
 
     fn check_values(&self, config: &Config) -> Result<(), Error> {
-        let depth = config.limits.max_rd_atomic;
+        let depth = config.limits.max_qp_rd_atom;
         Error::check_range("pkey_index", self.pkey_index.unwrap_or(0), 0, 0)?;
         Error::check_range("port_num", self.port.unwrap_or(1), 1, 1)?;
         Error::check_range("max_rd_atomic", self.max_rd_atomic.unwrap_or(0), 0, depth)?;

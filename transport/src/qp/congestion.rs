@@ -84,7 +84,7 @@ impl Context<'_> {
         let Some(congestion) = &mut self.qp.congestion else { return false };
         let config = &self.shared.config;
         let Some(settings) = &config.dcqcn else { return false };
-        let ip = if config.address.is_ipv4() { 20 } else { 40 };
+        let ip = if config.addr.is_ipv4() { 20 } else { 40 };
         let bytes = FRAMING + ip + header.packet_len(len as usize);
         congestion.pace(self.now, settings, config.pacing_slack, half, bytes as u64)
     }

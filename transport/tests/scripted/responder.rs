@@ -231,7 +231,7 @@ fn a_repeat_does_not_skip_responses_that_have_yet_to_be_sent() {
 
 #[test]
 fn a_repeat_that_matches_nothing_remembered_draws_nothing() {
-    let mut s = Script::with(|setup| setup.config.limits.max_rd_atomic = 2);
+    let mut s = Script::with(|setup| setup.config.limits.max_qp_rd_atom = 2);
     for (n, packets) in [(0, 1), (1, 2), (3, 1)] {
         s.receive(n, ReadRequest(s.here(0, packets * MTU)), &[]);
         s.sent();
@@ -269,7 +269,7 @@ fn a_repeat_makes_no_room_for_one_read_too_many() {
 
 #[test]
 fn a_repeat_that_is_forgotten_before_its_turn_is_not_sent() {
-    let mut s = Script::with(|setup| setup.config.limits.max_rd_atomic = 2);
+    let mut s = Script::with(|setup| setup.config.limits.max_qp_rd_atom = 2);
     let read = ReadRequest(s.here(0, 0));
     (0..2).for_each(|n| s.receive(n, read, &[]));
     s.sent();
@@ -386,7 +386,7 @@ fn an_error_that_has_taken_a_receive_is_told_by_it_and_not_by_an_event() {
 
 #[test]
 fn a_send_above_the_largest_message_is_invalid() {
-    let mut s = Script::with(|setup| setup.config.limits.max_msg_size = 100);
+    let mut s = Script::with(|setup| setup.config.limits.max_msg_sz = 100);
     (7..=8).for_each(|id| s.post_recv(id, 200));
     s.receive(0, SEND_ONLY, &FULL[..100]);
     s.receive(1, SEND_ONLY, &FULL[..101]);

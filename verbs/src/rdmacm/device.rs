@@ -72,7 +72,7 @@ impl Opened {
     }
 
     pub(super) fn max_rd_atomic(&self) -> u8 {
-        self.device.limits().max_rd_atomic
+        self.device.limits().max_qp_rd_atom
     }
 }
 

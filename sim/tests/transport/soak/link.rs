@@ -125,7 +125,7 @@ impl Stage {
             Change::Spoil => self.link.rules(),
             Change::Isolate => return self.net.set_host_faults(host, &"drop".parse().unwrap()),
             Change::Deafen => {
-                format!("drop,peer={};{}", self.net[host].config().address, self.link.rules())
+                format!("drop,peer={};{}", self.net[host].config().addr, self.link.rules())
             }
             Change::Heal => String::new(),
         };

@@ -70,7 +70,7 @@ impl Stage {
             seen.note(if window.is_some() { Situation::WindowOn } else { Situation::WindowOff });
             let host = net.add_host(|config| {
                 (config.mtu, config.window) = (mtu, window);
-                config.limits.max_rd_atomic = MOST_READS;
+                config.limits.max_qp_rd_atom = MOST_READS;
                 // The programs make none of the mistakes that it looks for.
                 config.strict = rng.percent(20);
                 config.probe = rng.percent(40);

@@ -291,10 +291,7 @@ fn every_exchange_ends_and_leaves_nothing_behind() {
                 while let Some(Transmit { mad, .. }) = end.cm.poll_transmit() {
                     let copies = [0, 0, 2, 1, 1, 1][dice.usize(..6)];
                     link.extend(vec![
-                        (
-                            1 - index,
-                            Sent { source: end.cm.config.address.into(), mad }
-                        );
+                        (1 - index, Sent { source: end.cm.config.addr.into(), mad });
                         copies
                     ]);
                 }

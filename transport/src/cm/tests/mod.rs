@@ -72,7 +72,7 @@ struct End {
 impl End {
     fn new(host: u8, timeout_scale: u32) -> Self {
         let mut config = Config::new(gid(host).ip(), host.into());
-        (config.mtu, config.limits.max_rd_atomic) = (Mtu::Mtu1024, 16);
+        (config.mtu, config.limits.max_qp_rd_atom) = (Mtu::Mtu1024, 16);
         config.timeout_scale = timeout_scale;
         Self { cm: ConnectionManager::new(&config), now: Instant::ZERO }
     }
@@ -114,7 +114,7 @@ impl End {
     fn sends(&mut self, name: &str) -> Sent {
         let mad = self.cm.poll_transmit().expect("a MAD").mad;
         assert_eq!(mad.message.name(), name);
-        Sent { source: self.cm.config.address.into(), mad }
+        Sent { source: self.cm.config.addr.into(), mad }
     }
 
     /// Runs to the next deadline, and returns how long that took.

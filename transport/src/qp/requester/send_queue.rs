@@ -278,7 +278,7 @@ fn message_len(cx: &Context<'_>, op: &SendOp, len: u64) -> Result<u32, Failure> 
     let (min, max) = match (op, cx.qp.spec.qp_type) {
         (SendOp::FetchAdd(..) | SendOp::CompareSwap { .. }, _) => (8, 8),
         (_, QpType::Ud) => (0, cx.qp.attributes.path_mtu.bytes()),
-        _ => (0, cx.shared.config.limits.max_msg_size),
+        _ => (0, cx.shared.config.limits.max_msg_sz),
     };
     let fitting = u32::try_from(len).ok().filter(|len| (min..=max).contains(len));
     fitting.ok_or(Failure::Length { len, min, max })

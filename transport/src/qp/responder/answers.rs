@@ -78,7 +78,7 @@ impl Answers {
     /// Queues the response to the request at `psn`, and returns the PSN after its last packet.
     pub(super) fn owe(&mut self, cx: &Context<'_>, psn: Psn, msn: Msn, answer: Answer) -> Psn {
         let response = Response { first: psn, psn, msn, answer, repeated: false };
-        if self.history.len() >= cx.shared.config.limits.max_rd_atomic.into()
+        if self.history.len() >= cx.shared.config.limits.max_qp_rd_atom.into()
             && let Some(forgotten) = self.history.pop_front()
         {
             self.due.retain(|due| !due.repeated || due.first != forgotten.first);

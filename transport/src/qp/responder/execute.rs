@@ -217,7 +217,7 @@ fn check_fits_mtu(cx: &Context<'_>, packet: &Packet<'_>) -> Result<(), Violation
 }
 
 fn check_message_len(cx: &Context<'_>, len: u32) -> Result<(), Violation> {
-    match len <= cx.shared.config.limits.max_msg_size {
+    match len <= cx.shared.config.limits.max_msg_sz {
         true => Ok(()),
         false => Err(Violation::TooLong(len.into())),
     }

@@ -91,7 +91,7 @@ impl Receives {
         if needed > capacity {
             return Err(Violation::ReceiveTooSmall { needed, capacity });
         }
-        if needed > cx.shared.config.limits.max_msg_size.into() {
+        if needed > cx.shared.config.limits.max_msg_sz.into() {
             return Err(Violation::TooLong(needed));
         }
         let placed = cx.shared.keys.scatter(receive.pd, &receive.sges, offset, bytes);
