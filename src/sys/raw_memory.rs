@@ -60,7 +60,11 @@ impl RawMemory {
         let to = libc::iovec { iov_base: to.cast(), iov_len: len };
         let from = libc::iovec { iov_base: from.cast_mut().cast(), iov_len: len };
         // SAFETY: the caller's promise; the kernel stops at a page that it cannot access.
-        let copied = unsafe { libc::process_vm_readv(libc::getpid(), &to, 1, &from, 1, 0) };
+        let copied = unsafe {
+            // The process's own id names its main thread, which may have exited.
+            let thread = libc::syscall(libc::SYS_gettid) as libc::pid_t;
+            libc::process_vm_readv(thread, &to, 1, &from, 1, 0)
+        };
         if usize::try_from(copied) == Ok(len) { Ok(()) } else { Err(Fault) }
     }
 

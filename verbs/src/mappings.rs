@@ -53,7 +53,8 @@ pub(crate) fn populate(range: Range<usize>, need: Need) -> io::Result<()> {
 
 fn first_problem(range: Range<usize>, need: Need) -> io::Result<Option<&'static str>> {
     let mut checked = range.start;
-    for line in BufReader::new(File::open("/proc/self/maps")?).split(b'\n') {
+    // `/proc/self` is the main thread's, and shows nothing once that has exited.
+    for line in BufReader::new(File::open("/proc/thread-self/maps")?).split(b'\n') {
         let mapping = Mapping::parse(&line?).ok_or(io::ErrorKind::InvalidData)?;
         if mapping.range.end <= checked {
             continue;
@@ -117,4 +118,55 @@ fn pages(range: Range<usize>) -> (*mut c_void, usize) {
 pub(crate) fn page_size() -> usize {
     // SAFETY: sysconf takes no pointers.
     unsafe { libc::sysconf(libc::_SC_PAGESIZE) as usize }
+}
+
+#[cfg(test)]
+pub(crate) mod tests {
+    use std::ptr::null;
+
+    use softib::verbs::{Memory, RawMemory};
+
+    use super::*;
+
+    /// Whether `claim` holds in a forked child whose main thread has gone, as by `pthread_exit`.
+    pub(crate) fn holds_without_main_thread(claim: fn() -> bool) -> bool {
+        extern "C" fn survivor(claim: *mut c_void) -> *mut c_void {
+            while std::fs::read_to_string("/proc/self/stat").is_ok_and(|it| !it.contains(") Z ")) {
+                std::thread::yield_now();
+            }
+            // SAFETY: the argument is the function that was cast below.
+            unsafe {
+                libc::_exit((!std::mem::transmute::<*mut c_void, fn() -> bool>(claim)()).into())
+            }
+        }
+        let (mut thread, mut status) = (0, 0);
+        // SAFETY: the child never returns, and takes no lock but the allocator's, which `fork` resets.
+        unsafe {
+            let child = libc::fork();
+            if child == 0 {
+                libc::pthread_create(&mut thread, null(), survivor, claim as *mut c_void);
+                libc::syscall(libc::SYS_exit, 1);
+            }
+            assert!(child > 0 && libc::waitpid(child, &mut status, 0) == child);
+        }
+        status == 0
+    }
+
+    #[test]
+    fn a_large_range_is_found_after_the_main_thread_has_exited() {
+        assert!(holds_without_main_thread(|| {
+            let buffer = vec![0u8; 2 * SMALL];
+            check(buffer.as_ptr().addr(), buffer.len(), Need::Write).is_ok()
+        }));
+    }
+
+    #[test]
+    fn on_demand_memory_is_reached_after_the_main_thread_has_exited() {
+        assert!(holds_without_main_thread(|| {
+            let (mut memory, mut seen) = ([7], [0]);
+            // SAFETY: the byte outlives its use, and nothing else refers to it.
+            let memory = unsafe { RawMemory::on_demand(memory.as_mut_ptr(), 1) };
+            memory.read(0, &mut seen).is_ok() && seen == [7]
+        }));
+    }
 }

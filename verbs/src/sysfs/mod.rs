@@ -74,12 +74,17 @@ fn locate(path: &Path, purpose: Purpose) -> Result<Found> {
     let tree = Tree::of_this_process()?;
     let relative = path.strip_prefix("/").unwrap_or(path);
     let live = if purpose == Purpose::Read { tree.live_text(relative)? } else { None };
-    let Some(text) = live else {
-        // Joined as text, since a slash at the end has a meaning.
-        let mut root = tree.write_in(&library_folder()?)?.into_os_string();
-        root.push(path);
-        return Ok(Found { path: root.into(), file: None });
-    };
+    if let Some(text) = live {
+        return in_memory(&text);
+    }
+    // Joined as text, since a slash at the end has a meaning.
+    let mut root = tree.write_in(&library_folder()?)?.into_os_string();
+    root.push(path);
+    Ok(Found { path: root.into(), file: None })
+}
+
+/// A file of one line, at a path that holds for the calling thread.
+fn in_memory(text: &str) -> Result<Found> {
     // SAFETY: the name is a C string.
     let fd = unsafe { libc::memfd_create(c"softib-sysfs".as_ptr(), libc::MFD_CLOEXEC) };
     if fd < 0 {
@@ -88,7 +93,10 @@ fn locate(path: &Path, purpose: Purpose) -> Result<Found> {
     // SAFETY: the descriptor is new, so nothing else owns it.
     let mut file = unsafe { File::from_raw_fd(fd) };
     writeln!(file, "{text}")?;
-    Ok(Found { path: format!("/proc/self/fd/{}", file.as_raw_fd()).into(), file: Some(file) })
+    Ok(Found {
+        path: format!("/proc/thread-self/fd/{}", file.as_raw_fd()).into(),
+        file: Some(file),
+    })
 }
 
 fn library_folder() -> Result<PathBuf> {
@@ -110,4 +118,18 @@ unsafe fn c_path<'a>(name: &'static str, text: *const c_char) -> Result<&'a Path
     }
     // SAFETY: by the caller's promise.
     Ok(Path::new(OsStr::from_bytes(unsafe { CStr::from_ptr(text) }.to_bytes())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::mappings::tests::holds_without_main_thread;
+
+    #[test]
+    fn a_file_in_memory_is_read_after_the_main_thread_has_exited() {
+        assert!(holds_without_main_thread(|| {
+            let read = |found: Found| fs::read(&found.path).is_ok_and(|text| text == b"1: DOWN\n");
+            in_memory("1: DOWN").is_ok_and(read)
+        }));
+    }
 }
