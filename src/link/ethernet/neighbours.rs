@@ -25,6 +25,7 @@ pub(super) enum Lookup {
 }
 
 pub(super) struct Neighbours {
+    own: IpAddr,
     /// The way to everything outside this network. Without one, everything is a neighbour.
     gateway: Option<(IpAddr, IpCidr)>,
     known: HashMap<IpAddr, (EthernetAddress, Instant)>,
@@ -45,6 +46,7 @@ impl Neighbours {
     pub(super) fn new(addr: IpAddr, spec: &EthernetSpec) -> Self {
         let prefix = spec.prefix.unwrap_or(if addr.is_ipv4() { 24 } else { 64 });
         Self {
+            own: addr,
             gateway: spec.gateway.map(|gateway| (gateway, IpCidr::new(addr.into(), prefix))),
             known: HashMap::new(),
             asked: HashMap::new(),
@@ -130,8 +132,9 @@ impl Neighbours {
         self.asked.values().map(|question| question.next_at).min()
     }
 
+    /// Whether frames for `dst` lack a MAC to go to. Those for the device itself need none.
     pub(super) fn is_unresolved(&self, dst: IpAddr) -> bool {
-        !self.known.contains_key(&self.next_hop(dst))
+        dst != self.own && !self.known.contains_key(&self.next_hop(dst))
     }
 
     fn next_hop(&self, dst: IpAddr) -> IpAddr {

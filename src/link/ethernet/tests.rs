@@ -115,6 +115,13 @@ fn an_old_mac_is_used_while_it_is_asked_for_again() {
 }
 
 #[test]
+fn a_device_is_never_out_of_its_own_reach() {
+    let neighbours = Neighbours::new(ip("10.0.0.1"), &spec(""));
+    assert!(!neighbours.is_unresolved(ip("10.0.0.1")));
+    assert!(neighbours.is_unresolved(ip("10.0.0.2")));
+}
+
+#[test]
 fn a_link_that_cannot_work_says_why() {
     for (link, addr, why) in [
         ("raw:lo", None, "needs --addr"),
