@@ -1,8 +1,8 @@
 //! What an ID's queue pair has to be set to.
 
-use super::{DATAGRAM_QKEY, Error, Id};
+use super::{DATAGRAM_QKEY, Error, Id, Parameters};
+use crate::Gid;
 use crate::verbs::{AddressVector, QpAttributes, QpChange, QpState, QpType, QueuePair};
-use crate::{Gid, cm::Parameters};
 
 impl Id {
     /// Takes `qp` from RESET or INIT to RTS, with the agreed [`Parameters::qp_attributes`].

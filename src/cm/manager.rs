@@ -68,9 +68,9 @@ impl Manager {
     ) -> Result<Self, Error> {
         let poller = Arc::new(Poller::new()?);
         let (address, seat) = (link.interface.addr, link.seat);
-        let mut rendezvous =
-            Rendezvous::new(Occupant { address, seat }, config.port, poller.clone());
-        hold_device_name(&mut rendezvous, Occupant { address, seat })?;
+        let own = Occupant { address, seat };
+        let mut rendezvous = Rendezvous::new(own, config.port, poller.clone());
+        hold_device_name(&mut rendezvous, own)?;
         let bell = poller.clone();
         progress.lock()?.cm_handler = Some(Box::new(move || bell.wake()));
         let local = Local {

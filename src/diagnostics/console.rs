@@ -26,7 +26,7 @@ static UNSETTLED: AtomicBool = AtomicBool::new(false);
 pub(super) struct Console {
     queue: Mutex<Queue>,
     writing: AtomicBool,
-    /// Someone has waited in vain, so nobody waits again until a write has gone through.
+    /// Someone has waited in vain, so nobody waits again until the queue has emptied.
     stuck: AtomicBool,
 }
 

@@ -22,7 +22,7 @@ struct Topic {
 }
 
 impl Limiter {
-    /// Whether to show a message. It is not shown twice in a row for one `subject`.
+    /// Whether to show a message. It is not if one of the latest on `topic` had that `subject`.
     pub fn admits(&mut self, topic: &'static str, subject: impl Hash) -> bool {
         self.admits_at(Instant::now(), topic, subject)
     }

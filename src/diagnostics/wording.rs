@@ -8,6 +8,12 @@ use softib_wire::NakCode;
 
 use crate::link::Link;
 
+// Fixes that either end may be given.
+const SAME_MTU: &str = "the two ends differ in path_mtu; give both the lower of their active MTUs";
+const SPLIT: &str = "split it into messages of at most the port's max_msg_sz";
+const BAD_PEER: &str =
+    "the peer breaks the protocol; record it with --pcap, and `softib inspect` will say more";
+
 pub(super) fn explain(report: &Report, adapter: &Adapter, link: &dyn Link) -> String {
     let qp = report.qpn.and_then(|qpn| adapter.query_qp(qpn).ok());
     let qp_type = qp.map_or(QpType::Rc, |qp| qp.spec.qp_type);
@@ -106,18 +112,14 @@ fn for_violation(violation: Violation, qp_type: QpType) -> &'static str {
         }
         Violation::ReceiveTooSmall { .. } => "post receives as long as the longest message",
         Violation::Misaligned(_) => "align the word to 8 bytes",
-        Violation::TooLong(_) => "split it into messages of at most the port's max_msg_sz",
+        Violation::TooLong(_) => SPLIT,
         Violation::Unsupported => {
             "have the peer check this device's capabilities, such as atomic_cap"
         }
         Violation::Invalidate(_) => "only the rkey of a bound type 2 window can be invalidated",
-        _ => {
-            "the peer breaks the protocol; record it with --pcap, and `softib inspect` will say more"
-        }
+        _ => BAD_PEER,
     }
 }
-
-const SAME_MTU: &str = "the two ends differ in path_mtu; give both the lower of their active MTUs";
 
 fn for_access(error: AccessError, is_remote: bool) -> &'static str {
     match error {
@@ -144,7 +146,7 @@ fn for_failure(failure: Failure, kind: WorkKind, qp_type: QpType) -> &'static st
         Failure::Access(error) => for_access(error, false),
         Failure::Length { .. } if qp_type == QpType::Ud => "a datagram must fit one packet",
         Failure::Length { min: 8, .. } => "an atomic needs a buffer of exactly 8 bytes",
-        Failure::Length { .. } => "split it into messages of at most the port's max_msg_sz",
+        Failure::Length { .. } => SPLIT,
         Failure::Window(_) => "check the window's type and state, and the region's MW_BIND right",
         Failure::MtuMismatch { .. } => SAME_MTU,
         Failure::RnrRetryExceeded { .. } => {
@@ -166,9 +168,7 @@ fn for_failure(failure: Failure, kind: WorkKind, qp_type: QpType) -> &'static st
             }
         },
         Failure::Nak { .. } => "check the lkey, range and LOCAL_WRITE right of the peer's receive",
-        _ => {
-            "the peer breaks the protocol; record it with --pcap, and `softib inspect` will say more"
-        }
+        _ => BAD_PEER,
     }
 }
 

@@ -10,6 +10,8 @@ use super::{check, interface_request, set_option_to};
 
 /// The most frames in one call.
 pub(crate) const BATCH: usize = 32;
+/// Each frame comes and goes behind a `virtio_net_hdr`, which says if it is a batch of datagrams.
+pub(crate) const PREFIX: usize = 10;
 
 /// Binds a packet socket to an interface, and has that take frames for `mac` and for all groups.
 ///
@@ -47,7 +49,7 @@ pub(crate) fn attach_tap(fd: RawFd, name: &str) -> io::Result<()> {
     let mut request = interface_request(name);
     request.ifr_ifru.ifru_flags = (libc::IFF_TAP | libc::IFF_NO_PI | libc::IFF_VNET_HDR) as _;
     // A TAP remembers the header length and the offloads of its last user.
-    let (header_len, no_offloads): (libc::c_int, libc::c_ulong) = (10, 0);
+    let (header_len, no_offloads): (libc::c_int, libc::c_ulong) = (PREFIX as _, 0);
     // SAFETY: each request gets the argument that it takes, and the name is terminated.
     unsafe {
         check(libc::ioctl(fd, libc::TUNSETIFF as _, &raw mut request))?;

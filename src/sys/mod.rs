@@ -1,4 +1,5 @@
-//! The system calls that no safe wrapper covers.
+//! The crate's unsafe code: system calls that no safe wrapper covers, the hooks for `fork` and
+//! `exit`, and memory that the program owns.
 
 #![allow(unsafe_code)]
 

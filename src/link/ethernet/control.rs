@@ -12,7 +12,8 @@ use softib_wire::{Datagram, Ethernet, Frame, Vlan};
 
 use crate::link::spec::EthernetSpec;
 
-const VLAN_TAG: u16 = 0x8100;
+/// The EtherType of a tagged frame.
+pub(super) const TAGGED: u16 = 0x8100;
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 /// Neighbour discovery that has crossed a router has less.
 const ON_LINK_HOPS: u8 = 255;
@@ -67,7 +68,7 @@ impl Station {
         if frame.dst_addr() != self.mac && frame.dst_addr().is_unicast() {
             return None;
         }
-        if u16::from(frame.ethertype()) != VLAN_TAG {
+        if u16::from(frame.ethertype()) != TAGGED {
             let belongs = tag_was_checked || self.vlan_id() == 0;
             return belongs.then(|| (frame.ethertype(), frame.payload()));
         }
@@ -252,7 +253,7 @@ impl Station {
     ) -> Vec<u8> {
         let mut frame = [dst.0, self.mac.0].concat();
         if let Some(Vlan { priority, id, .. }) = self.vlan {
-            frame.extend([VLAN_TAG, u16::from(priority) << 13 | id].map(u16::to_be_bytes).concat());
+            frame.extend([TAGGED, u16::from(priority) << 13 | id].map(u16::to_be_bytes).concat());
         }
         frame.extend(u16::from(ethertype).to_be_bytes());
         let start = frame.len();

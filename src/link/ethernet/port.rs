@@ -9,17 +9,15 @@ use std::sync::Arc;
 use socket2::{Domain, Socket, Type};
 use softib_wire::{Frame, Packet};
 
-use super::control::Station;
+use super::control::{Station, TAGGED};
 use crate::host::Interface;
 use crate::link::spec::{EthernetSpec, PortKind};
 use crate::link::{Received, before_doubling};
 use crate::sys::fork::Private;
-use crate::sys::frames::{self, BATCH};
+use crate::sys::frames::{self, BATCH, PREFIX};
 use crate::sys::{self, filter};
 use crate::{LinkError, Result};
 
-/// Each frame comes and goes behind a `virtio_net_hdr`, which says if it is a batch of datagrams.
-const PREFIX: usize = 10;
 /// Room for a frame to send, and for one received, which may be such a batch.
 const SLOT: usize = PREFIX + 128 + Packet::MAX_LEN;
 const LONGEST: usize = PREFIX + 128 + (1 << 16);
@@ -196,7 +194,7 @@ fn frames_for(station: &Station) -> [libc::sock_filter; 13] {
         if_equal(vlan, 2, 7),
         // A frame that this machine sends still has its tag inside.
         load_half(12),
-        if_equal(0x8100, 0, if vlan == 0 { 0 } else { 5 }),
+        if_equal(TAGGED.into(), 0, if vlan == 0 { 0 } else { 5 }),
         load_byte(0),
         if_any(1, 2, 0),
         load_word(2),

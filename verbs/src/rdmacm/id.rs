@@ -22,9 +22,8 @@ use crate::entry::{MinusOne, Out, Required, entry};
 use crate::event_queue::Unacknowledged;
 use crate::object::{Kind, Object};
 use crate::process::lock;
+use crate::query::PKEY;
 use crate::refusal::{Error, Result, refuse};
-
-const DEFAULT_PKEY: u16 = 0xffff;
 
 pub(super) type Id = Object<State>;
 
@@ -274,7 +273,7 @@ impl Id {
             self.route.ibaddr = rdma_ib_addr {
                 sgid: gid(self.opened.device.gid()),
                 dgid: gid(self.cm.route().map(|route| route.dgid).unwrap_or_default()),
-                pkey: DEFAULT_PKEY,
+                pkey: PKEY.to_be(),
             }
         );
     }
