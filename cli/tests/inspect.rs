@@ -65,6 +65,15 @@ fn a_closed_pipe_is_quiet_and_the_page_is_still_written() {
 }
 
 #[test]
+fn a_closed_pipe_loses_no_warning() {
+    let (cut, whole) = (tempfile::NamedTempFile::new().unwrap(), fs::read(LOSS).unwrap());
+    fs::write(&cut, &whole[..whole.len() - 5]).unwrap();
+    let (_, writer) = std::io::pipe().unwrap();
+    let output = inspect(&[]).arg(cut.path()).stdout(writer).output().unwrap();
+    assert!(String::from_utf8_lossy(&output.stderr).contains("softib: warning: "));
+}
+
+#[test]
 fn the_page_never_replaces_the_capture() {
     let copy = tempfile::NamedTempFile::new().unwrap();
     fs::copy(LOSS, &copy).unwrap();

@@ -76,15 +76,15 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
     };
     let report = match inspect_each(Progress::new(input, show_bar), &options, list) {
         Ok(report) => report,
-
         Err(Error::Callback(error)) => return Err(error).context("cannot write the packet list"),
         Err(error) => return Err(error).with_context(|| format!("cannot read {name}")),
     };
 
-    output.write(|output| output.report(&report)).context("cannot write the report")?;
+    let written = output.write(|output| output.report(&report));
     for warning in &report.warnings {
         let _ = writeln!(io::stderr(), "softib: warning: {warning}");
     }
+    written.context("cannot write the report")?;
     if let Some(path) = &args.html {
         let title = Path::new(&name).file_name().unwrap_or_default().to_string_lossy();
         fs::write(path, report.html(&title).to_string())
