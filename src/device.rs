@@ -7,6 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use softib_transport::{AddressVector, Event, Instant};
 
 use crate::engine::Engine;
+use crate::link::faults::seed;
 use crate::progress::Progress;
 use crate::verbs::{CompletionQueue, ProtectionDomain};
 use crate::{
@@ -99,7 +100,12 @@ impl Device {
     /// # Ok::<(), softib::Error>(())
     /// ```
     pub fn set_faults(&self, faults: &Faults) -> Result<()> {
-        self.progress().drive(|engine, now| engine.set_faults(now, faults, self.config().seed))
+        // Choosing a seed prints it, which may block, so the device is not locked yet.
+        let seed = seed(faults, self.config().seed)?;
+        self.progress().drive(|engine, now| {
+            engine.set_faults(now, faults, seed);
+            Result::<()>::Ok(())
+        })
     }
 
     /// Whether it works. Only a fault rule takes its port down or makes it fail.

@@ -84,22 +84,19 @@ impl Engine {
             last_step: Instant::ZERO,
             catch_up_steps: 0,
         };
-        engine.set_faults(Instant::ZERO, &config.faults, config.seed)?;
+        engine.set_faults(
+            Instant::ZERO,
+            &config.faults,
+            faults::seed(&config.faults, config.seed)?,
+        );
         Ok(engine)
     }
 
-    pub(crate) fn set_faults(
-        &mut self,
-        now: Instant,
-        rules: &Faults,
-        seed: Option<u64>,
-    ) -> Result<()> {
-        let seed = faults::seed(rules, seed)?;
+    pub(crate) fn set_faults(&mut self, now: Instant, rules: &Faults, seed: u64) {
         self.faults.set_faults(rules, now, seed);
         rules.sabotage(&mut self.adapter, now, seed);
         let is_lossy = rules.touches_packets() && rules.is_random();
         self.adapter.set_parting(if is_lossy { Parting::Always } else { Parting::AfterLoss });
-        Ok(())
     }
 
     /// The adapter's counters, with what the fault rules and the link did below it.

@@ -58,9 +58,11 @@ struct State {
     engine: Engine,
     /// What the background thread will wake up for by itself.
     plan: Plan,
-    /// When the program last posted or polled, stepped the engine, and found packets by that.
+    /// When the program last posted or polled.
     last_call: Instant,
-    last_step: Instant,
+    /// When the program's last step of the engine ended.
+    step_ended: Instant,
+    /// When a step of the program's last found packets.
     last_arrival: Instant,
 }
 
@@ -91,7 +93,7 @@ impl Progress {
                 plan: Plan::of(&engine),
                 engine,
                 last_call: Instant::ZERO,
-                last_step: Instant::ZERO,
+                step_ended: Instant::ZERO,
                 last_arrival: Instant::ZERO,
             }),
             origin: std::time::Instant::now(),
@@ -204,7 +206,7 @@ impl<'a> Call<'a> {
     }
 
     fn is_step_due(&self) -> bool {
-        self.start - self.engine.state.last_step > STEP_EVERY
+        self.start - self.engine.state.step_ended > STEP_EVERY
     }
 
     fn step(&mut self) {
@@ -212,7 +214,7 @@ impl<'a> Call<'a> {
             self.engine.state.last_arrival = self.start;
         }
         let now = self.engine.shared.now();
-        (self.engine.state.last_step, self.end) = (now, now);
+        (self.engine.state.step_ended, self.end) = (now, now);
     }
 
     fn transmit(&mut self) {
