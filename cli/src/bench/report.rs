@@ -11,6 +11,8 @@ use super::plan::{Operation, Plan};
 
 #[derive(Serialize)]
 pub struct Report {
+    /// The version of this JSON.
+    format: u32,
     operation: Operation,
     size: u32,
     mtu: u32,
@@ -47,6 +49,7 @@ impl Report {
         let [least, most] = [per_qp.iter().min(), per_qp.iter().max()].map(|n| *n.unwrap_or(&0));
         let messages_per_s = messages as f64 / elapsed.as_secs_f64();
         Self {
+            format: 1,
             operation: plan.operation,
             size: plan.size,
             mtu: mtu.bytes(),
