@@ -20,13 +20,13 @@ const MESSAGE: u64 = 64 << 10;
 const DEPTH: u32 = 32;
 const INLINE: usize = 200;
 const IDLE_QPS: usize = 10_000;
+const SLICES: u32 = 25;
 const SENDERS: usize = 16;
 
 /// Each idle queue pair has carried a WRITE in each direction, so that it has made its queues.
 pub fn idle_qps(turn: Duration) -> Result<Readings> {
     let (near, far) = (End::open()?, End::open()?);
     let (active, _peer) = near.connect(&far)?;
-    let alone = near.stream(&active, far.memory.remote(), turn)?;
 
     let before = heap();
     let connect = |_| {
@@ -44,12 +44,19 @@ pub fn idle_qps(turn: Duration) -> Result<Readings> {
     std::thread::sleep(turn);
     let woken = wake_ups()? - before;
 
-    let crowded = near.stream(&active, far.memory.remote(), turn)?;
+    // The same stream on devices that hold nothing else, in short slices that meet the same noise.
+    let (empty_near, empty_far) = (End::open()?, End::open()?);
+    let (only, _only_peer) = empty_near.connect(&empty_far)?;
+    let (mut alone, mut crowded) = (0.0, 0.0);
+    for _ in 0..SLICES {
+        alone += empty_near.stream(&only, empty_far.memory.remote(), turn / SLICES)?;
+        crowded += near.stream(&active, far.memory.remote(), turn / SLICES)?;
+    }
     Ok(vec![
         (Unit::BytesPerQp, bytes),
         (Unit::WakeUps, woken as f64),
-        (Unit::GbitPerS, alone),
-        (Unit::CrowdedGbitPerS, crowded),
+        (Unit::GbitPerS, alone / f64::from(SLICES)),
+        (Unit::CrowdedGbitPerS, crowded / f64::from(SLICES)),
     ])
 }
 
