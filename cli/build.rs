@@ -26,6 +26,9 @@ const LIBRARIES: [Library; 2] = [
     },
 ];
 
+/// The workspace's packages that `softib-verbs` is built from.
+const BELOW_VERBS: [&str; 4] = ["softib", "softib-sim", "softib-transport", "softib-wire"];
+
 fn main() {
     let out = PathBuf::from(var("OUT_DIR"));
     let verbs = PathBuf::from(var("DEP_SOFTIB_VERBS_SOURCE"));
@@ -73,17 +76,18 @@ fn build_archive(verbs: &Path, out: &Path) -> PathBuf {
 /// Writes a package that is `softib-verbs` as a static library, and returns its manifest. Building
 /// that crate itself would write to its folder, which may be a registry's.
 fn write_wrapper(verbs: &Path, folder: &Path) -> PathBuf {
-    let verbs =
-        verbs.to_str().expect("Cargo's paths are UTF-8").replace('\\', r"\\").replace('"', "\\\"");
     // Linking drops debug information anyway.
     let manifest = format!(
         r#"workspace = {{}}
         package = {{ name = "softib-archive", edition = "2024", rust-version = "{}" }}
         lib = {{ path = "lib.rs", crate-type = ["staticlib"] }}
-        dependencies.softib-verbs.path = "{verbs}"
+        dependencies.softib-verbs.path = {}
         profile.dev = {{ opt-level = 1, debug = false }}
-        profile.release = {{ lto = "thin", codegen-units = 1 }}"#,
-        var("CARGO_PKG_RUST_VERSION")
+        profile.release = {{ lto = "thin", codegen-units = 1 }}
+        {}"#,
+        var("CARGO_PKG_RUST_VERSION"),
+        quoted(verbs),
+        patches(verbs),
     );
     fs::create_dir_all(folder).unwrap();
     fs::write(folder.join("Cargo.toml"), manifest).unwrap();
@@ -97,6 +101,22 @@ fn write_wrapper(verbs: &Path, folder: &Path) -> PathBuf {
         fs::write(folder.join("Cargo.lock"), fs::read(lock).unwrap()).unwrap();
     }
     folder.join("Cargo.toml")
+}
+
+/// Points at the packages that Cargo has unpacked beside `verbs`. They may be from a registry that
+/// only the outer build knows, as when `cargo package` verifies them before they are published.
+fn patches(verbs: &Path) -> String {
+    let patch = |name: &str| {
+        let folder = verbs.with_file_name(format!("{name}-{}", var("CARGO_PKG_VERSION")));
+        folder.is_dir().then(|| format!("patch.crates-io.{name}.path = {}\n", quoted(&folder)))
+    };
+    BELOW_VERBS.into_iter().filter_map(patch).collect()
+}
+
+/// A path as a TOML string.
+fn quoted(path: &Path) -> String {
+    let text = path.to_str().expect("Cargo's paths are UTF-8");
+    format!("\"{}\"", text.replace('\\', r"\\").replace('"', "\\\""))
 }
 
 /// Cargo takes its own git checkouts to be immutable, so an update by `cargo install --git` with a
