@@ -4,6 +4,7 @@
 //! in their names, and runs one test at a time. Every failure here is a panic.
 
 mod cable;
+mod guest;
 mod host;
 mod process;
 pub mod puppet;

@@ -7,6 +7,7 @@ use std::time::Duration;
 use rustix::process::{Pid, Signal, kill_process_group};
 use tempfile::NamedTempFile;
 
+use crate::guest::Visit;
 use crate::{PATIENCE, wait_for};
 
 /// A running program. Dropping it kills its process group, and shows its output if the test failed.
@@ -15,6 +16,7 @@ pub struct Process {
     command: String,
     log: NamedTempFile,
     limit: Duration,
+    visit: Option<Visit>,
 }
 
 impl Process {
@@ -27,7 +29,7 @@ impl Process {
         let words = [command.get_program()].into_iter().chain(command.get_args());
         let line = words.map(|word| word.to_string_lossy()).collect::<Vec<_>>().join(" ");
         let child = command.spawn().unwrap_or_else(|error| panic!("cannot start {line}: {error}"));
-        Self { child, command: line, log, limit: PATIENCE }
+        Self { child, command: line, log, limit: PATIENCE, visit: Visit::of(command) }
     }
 
     /// Replaces [`PATIENCE`] as the limit of each wait.
@@ -78,7 +80,11 @@ impl Process {
 
 impl Drop for Process {
     fn drop(&mut self) {
-        let status = self.status().map_or("still running".into(), |status| status.to_string());
+        let status = self.status();
+        if let Some(visit) = &mut self.visit {
+            visit.killed = status.is_none();
+        }
+        let status = status.map_or("still running".into(), |status| status.to_string());
         // This fails only when the whole group has ended already.
         let _ = kill_process_group(Pid::from_child(&self.child), Signal::KILL);
         let _ = self.child.wait();
