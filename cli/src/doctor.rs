@@ -33,7 +33,9 @@ pub struct Args {
 const GOOD_BUFFER: usize = 4 << 20;
 
 pub fn main(args: Args) -> anyhow::Result<ExitCode> {
-    let config = args.device.config()?;
+    let mut config = args.device.config()?;
+    // These files may be what is left of the run that is in doubt.
+    (config.pcap, config.stats) = (None, None);
     let mut report = Report::default();
 
     report.heading("Addresses");

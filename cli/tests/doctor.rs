@@ -51,3 +51,14 @@ fn a_taken_address_fails() {
     assert_says(&report, &["FAIL  another process has bound", "GSO is switched off"]);
     assert!(!healthy);
 }
+
+#[test]
+fn the_capture_and_statistics_of_an_earlier_run_are_left_alone() {
+    let files = [(); 2].map(|()| tempfile::NamedTempFile::new().unwrap());
+    let [pcap, stats] = files.each_ref().map(|file| file.path().to_str().unwrap());
+    files.iter().for_each(|file| std::fs::write(file, "evidence").unwrap());
+    let (_socket, port) = bound("127.0.0.1");
+    let (healthy, report) = doctor(&["--port", &port, "--pcap", pcap, "--stats", stats]);
+    assert!(healthy, "{report}");
+    assert_eq!(files.map(|file| std::fs::read(file).unwrap()), [b"evidence"; 2]);
+}
