@@ -50,7 +50,7 @@ impl Bench {
         let figures = [
             (Unit::GbitPerS, "goodput", 1e9),
             (Unit::Retransmissions, "retransmitted_packets", 1.0),
-            (Unit::Fairness, "fairness", 1.0),
+            (Unit::Fairness, "least_over_most", 1.0),
         ];
         figures
             .into_iter()

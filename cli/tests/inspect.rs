@@ -50,6 +50,24 @@ fn exit_statuses() {
 }
 
 #[test]
+fn a_capture_without_frames_fails_the_check() {
+    let empty = tempfile::NamedTempFile::new().unwrap();
+    fs::write(&empty, &fs::read(CLEAN).unwrap()[..24]).unwrap();
+    let output = run(&[empty.path().to_str().unwrap(), "--check"]);
+    assert_eq!(output.stderr, b"softib: warning: the capture has no frames\n");
+    assert_eq!(output.status.code(), Some(3));
+}
+
+#[test]
+fn rnr_naks_are_counted_apart_from_other_naks() {
+    for (capture, expected) in [(LOSS, [1, 0]), ("../tests/captures/rc-rnr-nak.pcap", [0, 3])] {
+        let report: Value = serde_json::from_slice(&run(&[capture, "--json"]).stdout).unwrap();
+        let answers = &report["connections"][0]["b_to_a"];
+        assert_eq!([&answers["naks"], &answers["rnr_naks"]], expected);
+    }
+}
+
+#[test]
 fn a_closed_pipe_is_quiet_and_the_page_is_still_written() {
     let folder = tempfile::tempdir().unwrap();
     let (capture, page) = (folder.path().join("long.pcap"), folder.path().join("report.html"));

@@ -15,7 +15,7 @@ use crate::analysis::trace::{Ladder, Plot};
 pub struct Report {
     #[serde(serialize_with = "format")]
     pub(crate) format: (),
-    /// `pcap`, `pcapng` or `hex dump`.
+    /// `pcap`, `pcapng` or `hex`.
     pub file_type: &'static str,
     /// Frames of any kind.
     pub frames: u64,
@@ -115,8 +115,10 @@ pub struct Traffic {
     pub goodput: Option<f64>,
     /// Packets that had been sent before.
     pub retransmitted_packets: u64,
-    /// NAKs, those for RNR included.
+    /// NAKs, other than those for RNR.
     pub naks: u64,
+    /// RNR NAKs.
+    pub rnr_naks: u64,
     /// Congestion notifications.
     pub cnps: u64,
     /// Packets that a switch marked as having met congestion.
@@ -143,7 +145,7 @@ pub struct Finding {
     /// How many events there were.
     pub count: u64,
     /// How many queue pairs they were spread over.
-    pub queue_pairs: u64,
+    pub qps: u64,
     /// The requester, or the sender, in the first event.
     pub from: Endpoint,
     /// Its peer.

@@ -23,7 +23,7 @@ pub struct Report {
     /// Bits of payload per second.
     goodput: f64,
     /// The messages of the queue pair that had the fewest, over those of the one that had the most.
-    fairness: f64,
+    least_over_most: f64,
     #[serde(flatten)]
     round_trips: Option<RoundTrips>,
     /// By both ends.
@@ -58,7 +58,7 @@ impl Report {
             messages,
             messages_per_s,
             goodput: messages_per_s * f64::from(plan.size) * 8.0,
-            fairness: least as f64 / most.max(1) as f64,
+            least_over_most: least as f64 / most.max(1) as f64,
             round_trips: plan.latency.then(|| RoundTrips {
                 round_trip_median_ns: nanos.value_at_quantile(0.5),
                 round_trip_p99_ns: nanos.value_at_quantile(0.99),

@@ -24,7 +24,7 @@ Exit status:
   0  the capture was read, with or without findings
   1  it could not be read, or the report could not be written
   2  the command line is wrong
-  3  with --check: there is a warning or an error, or the capture was not analysed in full";
+  3  with --check: there is a warning or an error, or the capture is empty or not analysed in full";
 
 const CHECK_FAILED: u8 = 3;
 

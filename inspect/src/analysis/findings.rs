@@ -180,11 +180,11 @@ impl Evidence {
 
 impl Group {
     fn finish(self, lanes: &Lanes, trace: Option<&Trace>) -> Finding {
-        let Self { topic, place, mut message, evidence, count, lanes: queue_pairs } = self;
+        let Self { topic, place, mut message, evidence, count, lanes: qps } = self;
         if count > 1 {
             let _ = write!(message, " This happened {count} times");
-            if queue_pairs > 1 {
-                let _ = write!(message, ", on {}", Count(queue_pairs, "queue pair"));
+            if qps > 1 {
+                let _ = write!(message, ", on {}", Count(qps, "queue pair"));
             }
             message.push('.');
         }
@@ -205,7 +205,7 @@ impl Group {
             last_frame: evidence.last_frame,
             time: evidence.start,
             count,
-            queue_pairs,
+            qps,
             from,
             to,
             ladder,

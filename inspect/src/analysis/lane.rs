@@ -120,7 +120,8 @@ impl Lane {
     pub fn count(&mut self, body: &Body<'_>, novelty: Novelty) {
         let (traffic, operation) = (&mut self.traffic, &body.header.operation);
         if let Operation::Acknowledge(aeth) = operation {
-            traffic.naks += u64::from(!matches!(aeth.syndrome, Syndrome::Ack(_)));
+            traffic.naks += u64::from(matches!(aeth.syndrome, Syndrome::Nak(_)));
+            traffic.rnr_naks += u64::from(matches!(aeth.syndrome, Syndrome::RnrNak(_)));
             return;
         }
         traffic.retransmitted_packets +=

@@ -169,7 +169,9 @@ impl Analysis {
         if let Some(number) = skipped.link_type {
             let frames = Count(skipped.frames_of_link_type, "frame");
             warnings.push(format!("link type {number} is not supported: {frames} passed over"));
-        } else if report.packets == 0 && report.frames != 0 {
+        } else if report.frames == 0 {
+            warnings.push("the capture has no frames".into());
+        } else if report.packets == 0 {
             warnings.push(format!("no frame is UDP to port {} (--port sets another)", self.port));
         }
         let (lanes, findings) = (lanes::MAX_LANES, findings::MAX_FINDINGS);

@@ -62,7 +62,7 @@ fn read_plain(source: &mut Source<'_>, sink: Sink<'_>) -> Result<Outcome, Error>
     } else if let Some(reason) = refusal(source.peek(256)?) {
         return Err(Error::Format(reason));
     } else {
-        ("hex dump", hex::read(source, sink))
+        ("hex", hex::read(source, sink))
     };
     match result {
         Ok(()) => Ok(Outcome { file_type, damage: None }),

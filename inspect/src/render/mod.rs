@@ -91,10 +91,11 @@ fn operations(traffic: &Traffic) -> Vec<String> {
 
 /// The signs of trouble or congestion in what an end sent.
 fn symptoms(traffic: &Traffic) -> Vec<String> {
-    let Traffic { retransmitted_packets, naks, cnps, ecn_marked_packets, .. } = *traffic;
+    let Traffic { retransmitted_packets, naks, rnr_naks, cnps, ecn_marked_packets, .. } = *traffic;
     counts([
         (retransmitted_packets, "retransmission"),
         (naks, "NAK"),
+        (rnr_naks, "RNR NAK"),
         (cnps, "CNP"),
         (ecn_marked_packets, "ECN mark"),
     ])

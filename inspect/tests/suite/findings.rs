@@ -57,7 +57,7 @@ fn a_storm_on_many_queue_pairs_is_one_finding() {
     }
     let report = script.report();
     let [finding] = &report.findings[..] else { panic!("{report}") };
-    assert_eq!((finding.kind, finding.count, finding.queue_pairs), (RnrNak, 500, 50));
+    assert_eq!((finding.kind, finding.count, finding.qps), (RnrNak, 500, 50));
     assert_eq!((finding.frames.len(), finding.frames[0], finding.last_frame), (32, 2, 1998));
 }
 
