@@ -73,7 +73,7 @@ impl End {
     fn new(index: usize) -> Self {
         let mut adapter = Adapter::new(Config::new(ADDRESSES[index], 1));
         let (pd, cq) = (adapter.alloc_pd().unwrap(), adapter.create_cq(16).unwrap());
-        let terms = Registration { pd, addr: 0, len: 1 << 16, access: Access::all() };
+        let terms = Registration::new(pd, 0, 1 << 16, Access::all());
         let key = adapter.register(terms, Box::new(Buffer::from(vec![7; 1 << 16]))).unwrap();
         let mut spec = QpSpec::new(QpType::Rc, pd, cq, cq);
         spec.signal_all = true;

@@ -50,7 +50,7 @@ impl Device {
     pub fn with_config(config: Config) -> Result<Self> {
         let engine = Engine::new(&config)?;
         let link = engine.link.info().clone();
-        let limits = link.narrow(config.profile.limits);
+        let limits = engine.adapter.config().limits;
         let progress = Arc::new(Progress::start(engine, config.coalesce)?);
         Ok(Self(Arc::new(Inner { cm: Mutex::default(), progress, config, link, limits })))
     }
@@ -72,6 +72,9 @@ impl Device {
     }
 
     /// Has `handler` called with each asynchronous event, in place of any handler before it.
+    ///
+    /// [`Event::Completion`] goes to [`CompletionQueue::on_notify`] instead, and [`Event::Cm`] to
+    /// the [`cm::Id`] that it concerns.
     ///
     /// It runs while the device is locked, so it must neither use nor drop any of its objects.
     /// No event of an object is delivered after that object has been dropped.

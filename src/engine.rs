@@ -9,7 +9,7 @@ use softib_transport::{Adapter, Completion, Counters, CqId, Event, Instant, Part
 use crate::diagnostics::Diagnostics;
 use crate::error::IoContext;
 use crate::link::faults::{self, FaultLayer};
-use crate::link::{self, Link, Received};
+use crate::link::{self, Link, Received, Seat};
 use crate::{Config, Faults, Result};
 
 /// A scheduler's hiccup must not use up a retry count, however short the timeout asked for.
@@ -57,9 +57,10 @@ impl Engine {
         let mut settings =
             softib_transport::Config::new(link.info().interface.addr, u128::from_ne_bytes(seed));
         settings.mtu = link.info().mtu;
-        settings.limits = link.info().narrow(config.profile.limits);
+        settings.limits = config.profile.limits;
         if let Some(seat) = link.info().seat {
             settings.qp_numbers = seat.qp_numbers();
+            settings.limits.max_qp = settings.limits.max_qp.min(Seat::QPS);
         }
         settings.strict = config.strict;
         settings.probe = config.probe;

@@ -6,6 +6,8 @@ use std::path::{Path, PathBuf};
 use std::{env, io};
 
 /// A path in which `%p` stands for the process id, and `%%` for `%`.
+///
+/// `%` before any other letter is reserved: it stands for itself now, and may gain a meaning.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OutputPath(PathBuf);
 

@@ -8,7 +8,7 @@ use std::time::Duration;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use softib::cm::{DATAGRAM_QKEY, Error, Event, Id, Offer, Options, PortSpace, RejectReason};
-use softib::verbs::{QpType, SendOp, SendRequest};
+use softib::verbs::{QpType, Retries, SendOp, SendRequest};
 use softib::{Access, Config, Device, Qpn, Status};
 
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -37,6 +37,10 @@ fn a_connection_carries_private_data_and_then_a_write() {
     request.accept(&offer(theirs.0.qpn(), b"enter")).unwrap();
     assert!(matches!(next(&client), Event::Accepted(it) if it.private_data.starts_with(b"enter")));
     client.prepare(&ours.0).unwrap();
+    for qp in [&ours.0, &theirs.0] {
+        let attributes = qp.query().unwrap().attributes;
+        assert_eq!([attributes.retry_count, attributes.rnr_retry], [Retries::MAX; 2]);
+    }
 
     // The RTU is never sent, so only the data can establish the connection.
     let target = theirs.0.pd().alloc(2, Access::LOCAL_WRITE | Access::REMOTE_WRITE).unwrap();

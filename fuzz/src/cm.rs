@@ -237,7 +237,7 @@ impl World {
         }
     }
 
-    fn follow(&mut self, &Event { id, ref kind }: &Event) {
+    fn follow(&mut self, &Event { id, ref kind, .. }: &Event) {
         use {EventKind as E, Phase as P};
         let parameters = self.adapter.cm().parameters(id).unwrap();
         assert!(parameters.max_rd_atomic.max(parameters.max_dest_rd_atomic) <= 16);

@@ -27,7 +27,7 @@ fn count(seed: u64, locks: bool) -> Result<u64, Error> {
     let (clients, servers): (Vec<_>, Vec<_>) = pairs.collect::<Result<_, _>>()?;
 
     // The lock, and then the counter.
-    let region = servers[0].alloc(16, Access::REMOTE)?;
+    let region = servers[0].alloc(16, Access::LOCAL_WRITE | Access::REMOTE)?;
     for connection in clients {
         let (clock, lock) = (sim.clock(), region.remote());
         sim.spawn(async move { client(&connection, &clock, lock, locks).await.unwrap() });

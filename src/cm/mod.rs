@@ -56,8 +56,10 @@ mod rendezvous;
 mod table;
 
 pub use softib_transport::cm::{Error as ProtocolError, Offer, Parameters};
-pub use softib_wire::cm::{CommId, PortSpace, RejectReason, SidrStatus, Timeout};
+pub use softib_wire::cm::{CommId, PortSpace, RejectReason, SidrStatus};
 use softib_wire::{QKey, Qpn};
+
+use crate::verbs::AckTimeout;
 
 pub use error::Error;
 pub use id::Id;
@@ -67,7 +69,7 @@ pub(crate) use manager::Manager;
 pub const DATAGRAM_QKEY: QKey = QKey(0x0123_4567);
 
 /// The ACK timeout of a connection that is asked for without [`Options::ack_timeout`]: 0.54 s.
-pub const DEFAULT_ACK_TIMEOUT: Timeout = softib_transport::cm::Target::ACK_TIMEOUT;
+pub const DEFAULT_ACK_TIMEOUT: AckTimeout = softib_transport::cm::Target::ACK_TIMEOUT;
 
 /// The settings of an [`Id`]. A request inherits those of its listener.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -76,7 +78,7 @@ pub struct Options {
     /// DSCP and ECN of a connection that this end asks for, in both directions.
     pub traffic_class: u8,
     /// The ACK timeout of the local queue pair, and of the peer's if this end connects.
-    pub ack_timeout: Option<Timeout>,
+    pub ack_timeout: Option<AckTimeout>,
     /// Lets several IDs bind one port, as long as none listens on it.
     pub reuse_address: bool,
     /// Keeps the wildcard `::` from covering IPv4 too.

@@ -216,15 +216,15 @@ impl Table {
 
     /// Hands each of the transport's events to the ID that it is for.
     pub fn dispatch(&mut self) {
-        while let Some(protocol::Event { id, kind }) = self.local.cm(|cm, _| cm.poll_event()) {
+        while let Some(protocol::Event { id, kind, .. }) = self.local.cm(|cm, _| cm.poll_event()) {
             let event = match kind {
-                EventKind::Requested { service, transport, offer } => {
+                EventKind::Requested { service, transport, offer, .. } => {
                     let qp_type =
                         if transport == TransportType::UC { QpType::Uc } else { QpType::Rc };
                     self.on_request(id, service, qp_type, offer);
                     continue;
                 }
-                EventKind::LookedUp { service, private_data } => {
+                EventKind::LookedUp { service, private_data, .. } => {
                     let mut offer = Offer::default();
                     offer.private_data = private_data;
                     self.on_request(id, service, QpType::Ud, offer);
@@ -232,16 +232,16 @@ impl Table {
                 }
                 EventKind::Accepted(offer) => Event::Accepted(offer),
                 EventKind::Established => Event::Established,
-                EventKind::Rejected { reason, private_data } => {
+                EventKind::Rejected { reason, private_data, .. } => {
                     Event::Rejected { reason, private_data }
                 }
                 EventKind::Unreachable => Event::Unreachable(Error::TimedOut),
-                EventKind::Disconnected { timed_out } => Event::Disconnected { timed_out },
+                EventKind::Disconnected { timed_out, .. } => Event::Disconnected { timed_out },
                 EventKind::TimeWaitOver => Event::TimeWaitOver,
-                EventKind::Found { qpn, qkey, private_data } => {
+                EventKind::Found { qpn, qkey, private_data, .. } => {
                     Event::Found { qpn, qkey, private_data }
                 }
-                EventKind::NotFound { status, private_data } => {
+                EventKind::NotFound { status, private_data, .. } => {
                     Event::NotFound { status, private_data }
                 }
                 _ => continue,

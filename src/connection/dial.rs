@@ -8,7 +8,7 @@ use tokio::net::{ToSocketAddrs, lookup_host};
 
 use super::session::Session;
 use super::{Connection, Listener, Queues};
-use crate::cm::{self, Event, Id, Offer, PortSpace, Timeout};
+use crate::cm::{self, Event, Id, Offer, PortSpace};
 use crate::verbs::{ProtectionDomain, QpType};
 use crate::{ConnectOptions, Device};
 
@@ -105,7 +105,7 @@ impl Socket {
         let id = Id::new(self.pd.device(), PortSpace::Tcp, QpType::Rc)?;
         id.set_options(cm::Options {
             traffic_class: self.options.traffic_class,
-            ack_timeout: Some(Timeout::new(self.options.timeout.code())),
+            ack_timeout: Some(self.options.timeout),
             ..cm::Options::default()
         });
         Ok(id)
@@ -118,7 +118,7 @@ impl Socket {
         offer.responder_resources = depth.min(responder);
         offer.initiator_depth = depth.min(initiator);
         offer.retry_count = self.options.retry_count.get();
-        offer.rnr_retry_count = self.options.rnr_retry.get();
+        offer.rnr_retry = self.options.rnr_retry.get();
         offer.private_data = self.private_data.clone();
         offer
     }

@@ -14,7 +14,7 @@ use self::completions::{Completions, Held};
 pub use self::dial::{Socket, connect};
 pub use self::listener::Listener;
 use self::session::Session;
-use crate::verbs::{Atomic, Buffer, Capacity, Completion, Fault, Memory, MemoryRegion};
+use crate::verbs::{Atomic, Buffer, Capacity, Completion, Memory, MemoryFault, MemoryRegion};
 use crate::verbs::{ProtectionDomain, QpType, QueuePair, RecvRequest, Refusal, SendOp};
 use crate::verbs::{SendRequest, Sge, Trailer, WorkKind};
 use crate::{Access, ConnectOptions, Endpoint, Error, Immediate, Remote, Result, Status};
@@ -260,17 +260,17 @@ fn outcome(status: Status) -> Result<()> {
 struct ReadOnly(Bytes);
 
 impl Memory for ReadOnly {
-    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
-        let rest = self.0.get(offset as usize..).ok_or(Fault)?;
-        into.copy_from_slice(rest.get(..into.len()).ok_or(Fault)?);
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), MemoryFault> {
+        let rest = self.0.get(offset as usize..).ok_or(MemoryFault)?;
+        into.copy_from_slice(rest.get(..into.len()).ok_or(MemoryFault)?);
         Ok(())
     }
 
-    fn write(&self, _: u64, _: &[u8]) -> Result<(), Fault> {
-        Err(Fault)
+    fn write(&self, _: u64, _: &[u8]) -> Result<(), MemoryFault> {
+        Err(MemoryFault)
     }
 
-    fn atomic(&self, _: u64, _: Atomic) -> Result<u64, Fault> {
-        Err(Fault)
+    fn atomic(&self, _: u64, _: Atomic) -> Result<u64, MemoryFault> {
+        Err(MemoryFault)
     }
 }

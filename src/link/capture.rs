@@ -6,7 +6,6 @@
 
 use std::collections::{HashMap, HashSet};
 use std::fs::File;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io;
 use std::net::{IpAddr, SocketAddr};
 use std::os::unix::fs::FileExt;
@@ -16,8 +15,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, fcntl};
+use siphasher::sip::SipHasher13;
 use softib_sim::pcap::{self, FILE_HEADER, RECORD_HEADER_LEN};
-use softib_wire::Envelope;
+use softib_wire::{Envelope, Gid};
 
 use crate::sys::fork::{self, Private};
 use crate::{Config, Error, OutputPath, Result, diagnostics};
@@ -220,10 +220,10 @@ fn cut_torn_record(file: &File, checked: u64) -> io::Result<u64> {
     Ok(end)
 }
 
+/// Programs from different compilers must agree on this, so the hash is not the standard library's.
 fn byte_of(device: SocketAddr) -> i64 {
-    let mut hash = DefaultHasher::new();
-    (device.ip(), device.port()).hash(&mut hash);
-    DEVICES + (hash.finish() >> 2) as i64
+    let hash = SipHasher13::new_with_keys(device.port().into(), 0).hash(&Gid::from(device.ip()).0);
+    DEVICES + (hash >> 2) as i64
 }
 
 /// These locks belong to the open file, so they also keep apart the devices of one process.

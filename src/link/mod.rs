@@ -21,7 +21,7 @@ pub use self::error::LinkError;
 pub use self::spec::{LinkSpec, ParseLinkError};
 pub(crate) use self::udp::Seat;
 use crate::host::Interface;
-use crate::{Config, Limits, Result};
+use crate::{Config, Result};
 
 /// What a device's link turned out to be.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -41,16 +41,6 @@ pub struct LinkInfo {
     pub receive_buffer: usize,
     /// Its place among the devices on its address, if others may join it there.
     pub(crate) seat: Option<Seat>,
-}
-
-impl LinkInfo {
-    /// `limits`, as far as the link allows: a seat has numbers for only so many queue pairs.
-    pub(crate) fn narrow(&self, mut limits: Limits) -> Limits {
-        if self.seat.is_some() {
-            limits.max_qp = limits.max_qp.min(Seat::QPS);
-        }
-        limits
-    }
 }
 
 /// The descriptors that show when a link has work, to be waited on without the device's lock.

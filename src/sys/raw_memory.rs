@@ -3,7 +3,7 @@
 use std::ptr;
 use std::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering};
 
-use softib_transport::{Atomic, Fault, Memory};
+use softib_transport::{Atomic, Memory, MemoryFault};
 
 /// A range of the process's address space, as [`Memory`] to register.
 ///
@@ -39,19 +39,19 @@ impl RawMemory {
         Self { start: start.expose_provenance(), len, on_demand: true }
     }
 
-    fn at(&self, offset: u64, len: usize) -> Result<*mut u8, Fault> {
+    fn at(&self, offset: u64, len: usize) -> Result<*mut u8, MemoryFault> {
         match usize::try_from(offset) {
             Ok(offset) if offset <= self.len && len <= self.len - offset => {
                 Ok(ptr::with_exposed_provenance_mut(self.start.wrapping_add(offset)))
             }
-            _ => Err(Fault),
+            _ => Err(MemoryFault),
         }
     }
 
     /// # Safety
     ///
     /// `to` and `from` are `len` bytes each that do not overlap: one in this range, one borrowed.
-    unsafe fn copy(&self, to: *mut u8, from: *const u8, len: usize) -> Result<(), Fault> {
+    unsafe fn copy(&self, to: *mut u8, from: *const u8, len: usize) -> Result<(), MemoryFault> {
         if !self.on_demand {
             // SAFETY: the caller's promise, and that of `new`.
             unsafe { ptr::copy_nonoverlapping(from, to, len) };
@@ -65,11 +65,11 @@ impl RawMemory {
             let thread = libc::syscall(libc::SYS_gettid) as libc::pid_t;
             libc::process_vm_readv(thread, &to, 1, &from, 1, 0)
         };
-        if usize::try_from(copied) == Ok(len) { Ok(()) } else { Err(Fault) }
+        if usize::try_from(copied) == Ok(len) { Ok(()) } else { Err(MemoryFault) }
     }
 
     /// Checks that the word around `byte` can be written, by having the kernel add 0 to it.
-    fn check_writable(&self, byte: *mut u8) -> Result<(), Fault> {
+    fn check_writable(&self, byte: *mut u8) -> Result<(), MemoryFault> {
         if !self.on_demand {
             return Ok(());
         }
@@ -80,19 +80,19 @@ impl RawMemory {
         let result = unsafe {
             libc::syscall(libc::SYS_futex, &raw const unwatched, wake_op, 0, 0usize, word, add_zero)
         };
-        if result < 0 { Err(Fault) } else { Ok(()) }
+        if result < 0 { Err(MemoryFault) } else { Ok(()) }
     }
 }
 
 impl Memory for RawMemory {
-    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), MemoryFault> {
         let from = self.at(offset, into.len())?;
         // SAFETY: `from` is in the range, which the mutable reference `into` cannot cover.
         unsafe { self.copy(into.as_mut_ptr(), from, into.len()) }
     }
 
     /// Programs poll on the last byte or the last word, so that goes last and in one piece.
-    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), MemoryFault> {
         let to = self.at(offset, from.len())?;
         let end = to.addr().wrapping_add(from.len());
         let fits = |width: &usize| *width <= from.len() && end.is_multiple_of(*width);
@@ -115,16 +115,16 @@ impl Memory for RawMemory {
         Ok(())
     }
 
-    fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, Fault> {
+    fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, MemoryFault> {
         let word = self.at(offset, 8)?;
         if !word.addr().is_multiple_of(8) {
-            return Err(Fault);
+            return Err(MemoryFault);
         }
         self.check_writable(word)?;
         // SAFETY: the word is aligned, in the range, and writable.
         let word = unsafe { AtomicU64::from_ptr(word.cast()) };
         let apply = |old| Some(operation.apply(old));
-        word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, apply).map_err(|_| Fault)
+        word.fetch_update(Ordering::SeqCst, Ordering::SeqCst, apply).map_err(|_| MemoryFault)
     }
 }
 
@@ -147,7 +147,7 @@ mod tests {
                     seen[..],
                     [&vec![0; offset][..], &data, &vec![0; 48 - offset - len]].concat()
                 );
-                assert_eq!(memory.write(47, &[1, 2]), Err(Fault));
+                assert_eq!(memory.write(47, &[1, 2]), Err(MemoryFault));
             }
         }
     }
@@ -159,10 +159,10 @@ mod tests {
         let everything = unsafe { RawMemory::on_demand(ptr::null_mut(), usize::MAX) };
         let constant = (&raw const READ_ONLY).expose_provenance() as u64;
         let mut word = [0; 8];
-        assert_eq!(everything.read(8, &mut word), Err(Fault));
+        assert_eq!(everything.read(8, &mut word), Err(MemoryFault));
         assert_eq!(everything.read(constant, &mut word), Ok(()));
         assert_eq!(u64::from_ne_bytes(word), 7);
-        assert_eq!(everything.write(constant, &word), Err(Fault));
-        assert_eq!(everything.atomic(constant, Atomic::FetchAdd(1)), Err(Fault));
+        assert_eq!(everything.write(constant, &word), Err(MemoryFault));
+        assert_eq!(everything.atomic(constant, Atomic::FetchAdd(1)), Err(MemoryFault));
     }
 }

@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use softib_transport::Registration;
 
-use super::{Buffer, Fault, Memory, ProtectionDomain, Sge, WindowType};
+use super::{Buffer, Memory, MemoryFault, ProtectionDomain, Sge, WindowType};
 use crate::{Access, Error, Key, Remote, Result};
 
 /// Memory that work requests and peers can name. Dropping it takes their access away at once.
@@ -26,7 +26,7 @@ impl<M: Memory + Clone + 'static> MemoryRegion<M> {
         len: u64,
         access: Access,
     ) -> Result<Self> {
-        let terms = Registration { pd: pd.id(), addr, len, access };
+        let terms = Registration::new(pd.id(), addr, len, access);
         let key =
             pd.device().progress().lock()?.adapter.register(terms, Box::new(memory.clone()))?;
         Ok(Self { pd: pd.clone(), key, terms, memory })
@@ -46,7 +46,7 @@ impl<M: Memory + Clone + 'static> MemoryRegion<M> {
             return Err(Error::OtherDevice);
         }
         let (terms, boxed) =
-            (Registration { pd: pd.id(), addr, len, access }, Box::new(memory.clone()));
+            (Registration::new(pd.id(), addr, len, access), Box::new(memory.clone()));
         pd.device().progress().lock()?.adapter.reregister(self.key, terms, boxed)?;
         (self.pd, self.terms, self.memory) = (pd.clone(), terms, memory);
         Ok(())
@@ -66,7 +66,7 @@ impl<M: Memory + Clone + 'static> MemoryRegion<M> {
         &self,
         offset: u64,
         len: usize,
-        copy: impl FnOnce(&M) -> Result<(), Fault>,
+        copy: impl FnOnce(&M) -> Result<(), MemoryFault>,
     ) -> Result<()> {
         let (len, size) = (len as u64, self.len());
         match offset.checked_add(len) {
@@ -79,7 +79,9 @@ impl<M: Memory + Clone + 'static> MemoryRegion<M> {
 impl MemoryRegion {
     /// A copy of all its bytes.
     pub fn to_vec(&self) -> Vec<u8> {
-        self.memory.to_vec()
+        let mut bytes = self.memory.to_vec();
+        bytes.truncate(self.len().try_into().unwrap_or(usize::MAX));
+        bytes
     }
 }
 

@@ -40,7 +40,7 @@ pub use shared_receive_queue::SharedReceiveQueue;
 pub use softib_transport::node_guid;
 pub use softib_transport::{
     AckTimeout, AddressVector, Atomic, AttributeMask, Binding, Buffer, Capacity, Completion, CqId,
-    Data, Destination, Error as Refusal, Event, Fault, Instant, Memory, Notify, Object, PdId,
+    Data, Destination, Error as Refusal, Event, Instant, Memory, MemoryFault, Notify, Object, PdId,
     QpAttributes, QpChange, QpEvent, QpInfo, QpSpec, QpState, QpType, RecvRequest, Retries, Route,
     SendFlags, SendOp, SendRequest, Sge, SrqAttributes, SrqId, WindowType, WorkKind,
 };

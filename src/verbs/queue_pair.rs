@@ -107,6 +107,8 @@ impl QueuePair {
     }
 
     /// Takes an RC or UC queue pair from RESET or INIT to RTS, connected to `peer`.
+    ///
+    /// If `peer` or `options` are refused it is left in INIT or RTR, as far as it got.
     pub fn connect(&self, peer: Endpoint, options: &ConnectOptions) -> Result<()> {
         let mut options = *options;
         options.max_rd_atomic = options.max_rd_atomic.min(self.device().limits().max_qp_rd_atom);
@@ -260,6 +262,7 @@ impl SendBatch<'_> {
     }
 
     /// Checks that `post` would take all of `requests`, for callers that post all or none.
+    #[doc(hidden)]
     pub fn check<'r>(&mut self, requests: impl IntoIterator<Item = SendRequest<'r>>) -> Result<()> {
         Ok(self.adapter.check_sends(self.qpn, requests)?)
     }

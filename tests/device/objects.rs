@@ -71,3 +71,10 @@ fn a_copy_outside_a_region_is_refused() {
     assert!(matches!(region.write(1, &[0; 8]), Err(Error::OutsideRegion { .. })));
     assert!(matches!(region.read(u64::MAX, &mut [0; 2]), Err(Error::OutsideRegion { .. })));
 }
+
+#[test]
+fn a_region_ends_where_it_was_registered_to_and_not_with_its_buffer() {
+    let region = Rig::new().pd.register(Buffer::from(vec![1, 2, 3]), 0, 2, ALL).unwrap();
+    assert_eq!(region.to_vec(), [1, 2]);
+    assert!(matches!(region.read(2, &mut [0]), Err(Error::OutsideRegion { .. })));
+}

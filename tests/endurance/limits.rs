@@ -1,11 +1,13 @@
 //! Every limit can be reached, costs only what is used, and is refused by name beyond.
 
 use std::fs::File;
+use std::os::unix::fs::FileExt;
 
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use socket2::{Domain, SockAddr, Socket, Type};
 use softib::verbs::*;
 
-use crate::process::{alone, descriptors, heap, threads};
+use crate::process::{alone, descriptors, eventually, heap, threads};
 use crate::rig::*;
 
 #[test]
@@ -78,9 +80,7 @@ fn each_kind_of_object_can_be_made_up_to_its_limit_and_no_further() {
 fn running_out_of_descriptors_is_said_so_at_every_step_and_leaves_nothing() {
     alone(|| {
         let before = (descriptors(), threads());
-        setrlimit(Resource::RLIMIT_NOFILE, 64, getrlimit(Resource::RLIMIT_NOFILE).unwrap().1)
-            .unwrap();
-        let mut hoard: Vec<File> = std::iter::from_fn(|| File::open("/dev/null").ok()).collect();
+        let mut hoard = hoard_descriptors();
         let mut refusals = 0;
         let serve = || -> Result<(), Box<dyn std::error::Error>> {
             let device = Device::with_config(Config::default())?;
@@ -95,11 +95,42 @@ fn running_out_of_descriptors_is_said_so_at_every_step_and_leaves_nothing() {
         }
         drop(hoard);
         assert!(refusals >= 3);
-        crate::process::eventually(|| match (descriptors(), threads()) {
+        eventually(|| match (descriptors(), threads()) {
             after if after == before => Ok(()),
             after => Err(format!("{before:?} became {after:?}")),
         });
     });
+}
+
+#[test]
+fn a_caller_that_cannot_be_accepted_for_want_of_a_descriptor_lets_the_device_sleep() {
+    alone(|| {
+        let (addr, port) = ([127, 48, 4, 1].into(), spare_port());
+        let _rig = Rig::with(|config| (config.addr, config.port) = (Some(addr), port));
+        let door = SockAddr::unix(format!("\0softib/{port}/shared/{addr}/seat-0")).unwrap();
+        let caller = Socket::new(Domain::UNIX, Type::SEQPACKET, None).unwrap();
+        let tasks = std::fs::read_dir("/proc/self/task").unwrap();
+        let stats: Vec<_> =
+            tasks.map(|task| File::open(task.unwrap().path().join("stat")).unwrap()).collect();
+        let is_running = |stat: &&File| {
+            let mut line = [0; 64];
+            stat.read_at(&mut line, 0).unwrap();
+            line.windows(3).any(|bytes| bytes == b") R")
+        };
+        let _hoard = hoard_descriptors();
+        caller.connect(&door).unwrap();
+        // The one is this thread.
+        eventually(|| match stats.iter().filter(is_running).count() {
+            1 => Ok(()),
+            running => Err(format!("{running} threads are running")),
+        });
+    });
+}
+
+/// Takes every descriptor that the process may still open.
+fn hoard_descriptors() -> Vec<File> {
+    setrlimit(Resource::RLIMIT_NOFILE, 64, getrlimit(Resource::RLIMIT_NOFILE).unwrap().1).unwrap();
+    std::iter::from_fn(|| File::open("/dev/null").ok()).collect()
 }
 
 fn largest(rig: &Rig) -> Capacity {

@@ -45,7 +45,7 @@ pub use cq::{CqId, Notify};
 pub use error::{Error, Object};
 pub use event::{Event, QpEvent};
 pub use incident::Report;
-pub use memory::{Atomic, Buffer, Fault, Memory};
+pub use memory::{Atomic, Buffer, Memory, MemoryFault};
 pub use protection::{Access, Binding, PdId, Registration, WindowType};
 pub use qp::{
     AckTimeout, AddressVector, AttributeMask, Capacity, QpAttributes, QpChange, QpInfo, QpSpec,

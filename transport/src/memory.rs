@@ -8,19 +8,19 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 /// them against its length and rights.
 pub trait Memory: Send {
     /// Copies bytes out.
-    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault>;
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), MemoryFault>;
 
     /// Copies bytes in. The last one must become visible last, because programs poll on it.
-    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault>;
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), MemoryFault>;
 
     /// Changes a word of the host's byte order in one step, and returns what it held.
-    fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, Fault>;
+    fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, MemoryFault>;
 }
 
 /// The memory is not there, or cannot be used that way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("the memory cannot be accessed")]
-pub struct Fault;
+pub struct MemoryFault;
 
 /// An indivisible change to a 64-bit word. [`apply`](Self::apply) serves for every kind.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -102,27 +102,27 @@ impl fmt::Debug for Buffer {
 }
 
 impl Memory for Buffer {
-    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
-        into.copy_from_slice(self.lock().get(span(offset, into.len())?).ok_or(Fault)?);
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), MemoryFault> {
+        into.copy_from_slice(self.lock().get(span(offset, into.len())?).ok_or(MemoryFault)?);
         Ok(())
     }
 
-    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
-        self.lock().get_mut(span(offset, from.len())?).ok_or(Fault)?.copy_from_slice(from);
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), MemoryFault> {
+        self.lock().get_mut(span(offset, from.len())?).ok_or(MemoryFault)?.copy_from_slice(from);
         Ok(())
     }
 
-    fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, Fault> {
+    fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, MemoryFault> {
         let mut bytes = self.lock();
         let word =
-            bytes.get_mut(span(offset, 8)?).and_then(<[u8]>::first_chunk_mut).ok_or(Fault)?;
+            bytes.get_mut(span(offset, 8)?).and_then(<[u8]>::first_chunk_mut).ok_or(MemoryFault)?;
         let old = u64::from_ne_bytes(*word);
         *word = operation.apply(old).to_ne_bytes();
         Ok(old)
     }
 }
 
-fn span(offset: u64, len: usize) -> Result<Range<usize>, Fault> {
-    let start = usize::try_from(offset).map_err(|_| Fault)?;
-    Ok(start..start.checked_add(len).ok_or(Fault)?)
+fn span(offset: u64, len: usize) -> Result<Range<usize>, MemoryFault> {
+    let start = usize::try_from(offset).map_err(|_| MemoryFault)?;
+    Ok(start..start.checked_add(len).ok_or(MemoryFault)?)
 }

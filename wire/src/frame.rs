@@ -7,7 +7,7 @@ use smoltcp::wire::{
     IPV6_HEADER_LEN, IpProtocol, Ipv4Packet, Ipv6Packet, UDP_HEADER_LEN, UdpPacket,
 };
 
-use crate::{EmitError, FrameError, Gid, Part, icrc};
+use crate::{EmitError, FrameError, Part, icrc};
 
 const ETHERTYPE_VLAN: u16 = 0x8100;
 const VLAN_LEN: usize = 4;
@@ -278,15 +278,6 @@ impl Envelope {
         match self.ip {
             Ip::V4(ip) => ip.src.into(),
             Ip::V6(ip) => ip.src.into(),
-        }
-    }
-
-    /// Whether `gid` is the sender's.
-    #[inline]
-    pub fn is_from(&self, gid: Gid) -> bool {
-        match self.ip {
-            Ip::V4(ip) => gid.0 == ip.src.to_ipv6_mapped().octets(),
-            Ip::V6(ip) => gid.0 == ip.src.octets() && ip.src.to_ipv4_mapped().is_none(),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-use softib_transport::{Atomic, Fault, Memory, Registration};
+use softib_transport::{Atomic, Memory, MemoryFault, Registration};
 use softib_wire::Key;
 
 const GUARD: [u8; 64] = [0xa5; 64];
@@ -74,9 +74,9 @@ impl Watched {
         len: usize,
         writes: bool,
         access: impl FnOnce(&mut [u8]) -> T,
-    ) -> Result<T, Fault> {
+    ) -> Result<T, MemoryFault> {
         if self.shared.unmapped.load(Relaxed) {
-            return Err(Fault);
+            return Err(MemoryFault);
         }
         let touch = Touch { memory: self.id, offset, len: len as u64, writes };
         self.shared.log.0.lock().unwrap().push(touch);
@@ -92,15 +92,15 @@ impl Watched {
 }
 
 impl Memory for Watched {
-    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), MemoryFault> {
         self.touch(offset, into.len(), false, |bytes| into.copy_from_slice(bytes))
     }
 
-    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), MemoryFault> {
         self.touch(offset, from.len(), true, |bytes| bytes.copy_from_slice(from))
     }
 
-    fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, Fault> {
+    fn atomic(&self, offset: u64, operation: Atomic) -> Result<u64, MemoryFault> {
         self.touch(offset, 8, true, |bytes| {
             let old = u64::from_ne_bytes(bytes.try_into().unwrap());
             bytes.copy_from_slice(&operation.apply(old).to_ne_bytes());

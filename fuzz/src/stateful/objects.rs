@@ -31,7 +31,7 @@ impl World {
             (pd, 0, 1200, Access::REMOTE_READ | Access::MW_BIND),
             (other, 0x10_0000, 1200, Access::all()),
         ] {
-            self.register(Registration { pd, addr, len, access });
+            self.register(Registration::new(pd, addr, len, access));
         }
         self.add_window(pd, WindowType::Two);
         self.add_window(pd, WindowType::One);
@@ -211,12 +211,12 @@ impl World {
 
     fn terms(&self, dice: &mut Dice<'_>) -> Registration {
         let len = dice.pick([20_000, 1200, 256, 8, 1, 0]);
-        Registration {
-            pd: self.pd(dice),
-            addr: dice.pick([0x10_0000, 0, 0x10_0003, u64::MAX - len, u64::MAX - 7]),
+        Registration::new(
+            self.pd(dice),
+            dice.pick([0x10_0000, 0, 0x10_0003, u64::MAX - len, u64::MAX - 7]),
             len,
-            access: Access::all() - Access::from_bits_truncate(dice.byte().into()),
-        }
+            Access::all() - Access::from_bits_truncate(dice.byte().into()),
+        )
     }
 
     fn register(&mut self, terms: Registration) -> Option<()> {

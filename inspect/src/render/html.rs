@@ -1,6 +1,8 @@
 //! The report as one page, with no script and nothing to fetch.
 
-use std::fmt::{self, Display, Formatter, Write};
+use std::fmt::{self, Display, Formatter};
+
+use askama_escape::{Html, escape};
 
 use super::{busiest, frames, operations, svg, symptoms};
 use crate::units::{Count, Rate, Size, Span};
@@ -26,7 +28,7 @@ struct Page<'a> {
 
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        let (report, title) = (self.report, Text(self.title));
+        let (report, title) = (self.report, escape(self.title, Html));
         writeln!(
             f,
             "<!doctype html>\n<html lang=en>\n<meta charset=utf-8>\n\
@@ -74,7 +76,7 @@ fn write_summary(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
     }
     f.write_str("</dl>\n")?;
     for warning in &report.warnings {
-        writeln!(f, "<p class='card warning'>Warning: {}.</p>", Text(warning))?;
+        writeln!(f, "<p class='card warning'>Warning: {}.</p>", escape(warning, Html))?;
     }
     Ok(())
 }
@@ -89,7 +91,7 @@ fn write_finding(f: &mut Formatter<'_>, index: usize, finding: &Finding) -> fmt:
          <p class=where>{from} → {to} · {} · at {:.6} s</p>\n<p>{}</p>",
         frames(finding),
         finding.time.as_secs_f64(),
-        Text(&finding.message),
+        escape(&finding.message, Html),
     )?;
     if let Some(ladder) = finding.ladder.as_ref().filter(|it| !it.rungs.is_empty()) {
         let open = if index < UNFOLDED { " open" } else { "" };
@@ -137,16 +139,4 @@ fn write_connections(f: &mut Formatter<'_>, connections: &[Connection]) -> fmt::
         write!(f, "<p>Not shown: {} with fewer packets.</p>", Count(rest as u64, "connection"))?;
     }
     f.write_str("</div>\n")
-}
-
-/// Text that cannot become markup.
-struct Text<'a>(&'a str);
-
-impl Display for Text<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c {
-            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(c)),
-            _ => f.write_char(c),
-        })
-    }
 }

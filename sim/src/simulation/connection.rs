@@ -169,7 +169,7 @@ impl Connection {
             net[self.host].modify_qp(now, self.qpn, step)?;
         }
         for id in 0..RECEIVES {
-            self.receives.push(self.alloc(MAX_MESSAGE as usize, Access::empty())?);
+            self.receives.push(self.alloc(MAX_MESSAGE as usize, Access::LOCAL_WRITE)?);
             self.post_receive(id.into())?;
         }
         Ok(())
@@ -187,7 +187,8 @@ impl Connection {
     /// Carries out `op` on these local bytes, and gives them back.
     async fn perform(&self, op: SendOp, bytes: Vec<u8>) -> Result<Buffer, Error> {
         let (len, memory) = (self.check_len(bytes.len())?, Buffer::from(bytes));
-        let (key, status) = (self.register(&memory, Access::empty())?, Rc::new(Cell::new(None)));
+        let key = self.register(&memory, Access::LOCAL_WRITE)?;
+        let status = Rc::new(Cell::new(None));
         self.post(op, len, Operation { key, status: status.clone() })?;
         check(self.wait(|_| status.get()).await)?;
         Ok(memory)
@@ -226,8 +227,7 @@ impl Connection {
     }
 
     fn register(&self, memory: &Buffer, access: Access) -> Result<Key, Error> {
-        let (len, access) = (memory.len() as u64, access | Access::LOCAL_WRITE);
-        let terms = Registration { pd: self.pd, addr: 0, len, access };
+        let terms = Registration::new(self.pd, 0, memory.len() as u64, access);
         Ok(self.state.borrow_mut().net[self.host].register(terms, Box::new(memory.clone()))?)
     }
 
@@ -273,5 +273,9 @@ impl Drop for Region {
 }
 
 fn check(status: Status) -> Result<(), Error> {
-    if status == Status::Success { Ok(()) } else { Err(Error::Failed(status)) }
+    match status {
+        Status::Success => Ok(()),
+        Status::Flushed => Err(Error::Closed),
+        status => Err(Error::Failed(status)),
+    }
 }

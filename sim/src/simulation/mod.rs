@@ -47,9 +47,12 @@ type Task = Pin<Box<dyn Future<Output = ()>>>;
 #[derive(Debug, thiserror::Error)]
 #[non_exhaustive]
 pub enum Error {
-    /// The operation failed, which breaks its connection. Later ones are [`Status::Flushed`].
+    /// The operation failed, which breaks its connection.
     #[error("the operation failed: {0}")]
     Failed(Status),
+    /// The connection has ended, because another operation has failed.
+    #[error("the connection is closed")]
+    Closed,
     /// The adapter would not take the request.
     #[error(transparent)]
     Refused(#[from] softib_transport::Error),
@@ -67,7 +70,7 @@ pub enum Error {
     OutsideRegion,
     /// The fault rules make no sense.
     #[error(transparent)]
-    Faults(#[from] FaultError),
+    Fault(#[from] FaultError),
     /// Every task waits, and no packet or timer is left to wake one.
     #[error("deadlock after {0:?}: every task waits, and nothing more will happen")]
     Deadlock(Duration),

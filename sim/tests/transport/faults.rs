@@ -113,7 +113,7 @@ fn a_failed_receive_is_reported_at_both_ends() {
 #[test]
 fn the_nth_registration_fails() {
     let mut pair = pair_with("fail-reg,nth=2", "");
-    let terms = Registration { pd: pair.a.pd, addr: 0, len: 1, access: Access::all() };
+    let terms = Registration::new(pair.a.pd, 0, 1, Access::all());
     let adapter = &mut pair.net[pair.a.host];
     let errors = [(); 3].map(|()| adapter.register(terms, Box::new(Buffer::from(vec![0]))).err());
     assert_eq!(errors, [None, Some(Error::RegistrationFailed), None]);

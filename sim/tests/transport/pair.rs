@@ -153,7 +153,7 @@ impl End {
 
     /// Registers memory with every right, at address 0.
     pub fn register(self, net: &mut Network, len: u64, memory: impl Memory + 'static) -> Key {
-        let terms = Registration { pd: self.pd, addr: 0, len, access: Access::all() };
+        let terms = Registration::new(self.pd, 0, len, Access::all());
         net[self.host].register(terms, Box::new(memory)).unwrap()
     }
 

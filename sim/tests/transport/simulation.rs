@@ -13,7 +13,7 @@ fn every_operation_survives_a_bad_link() -> Result<(), Error> {
     let (a, b) = sim.pair()?;
     sim.set_faults("drop=5%,duplicate=5%,reorder=5%")?;
     let data: Vec<u8> = (0..100_000).map(|n| (n % 251) as u8).collect();
-    let region = b.alloc(data.len(), Access::REMOTE)?;
+    let region = b.alloc(data.len(), Access::LOCAL_WRITE | Access::REMOTE)?;
     let remote = region.remote();
     sim.run(async {
         a.send_with_immediate(data.clone(), Immediate(1)).await?;
@@ -60,9 +60,9 @@ fn a_peer_that_is_cut_off_or_dropped_breaks_the_connection_after_eight_attempts(
         }
         assert!(matches!(sim.run(a.send("?")), Err(Error::Failed(Status::RetryExceeded))));
         assert_eq!(sim.clock().now().as_millis(), 536);
-        assert!(matches!(sim.run(a.send("?")), Err(Error::Failed(Status::Flushed))));
+        assert!(matches!(sim.run(a.send("?")), Err(Error::Closed)));
         for _ in 0..20 {
-            assert!(matches!(sim.run(a.recv()), Err(Error::Failed(Status::Flushed))));
+            assert!(matches!(sim.run(a.recv()), Err(Error::Closed)));
         }
     }
 }
@@ -108,11 +108,12 @@ fn tasks_sleep_and_time_out_in_virtual_time() -> Result<(), Error> {
 #[test]
 fn mistakes_are_errors() -> Result<(), Error> {
     let sim = Simulation::new(1);
-    assert!(matches!(sim.set_faults("dorp"), Err(Error::Faults(_))));
+    assert!(matches!(sim.set_faults("dorp"), Err(Error::Fault(_))));
     let (a, b) = sim.pair()?;
     let region = b.alloc(8, Access::REMOTE_READ)?;
     assert!(matches!(region.write(4, &[0; 8]), Err(Error::OutsideRegion)));
     assert!(matches!(sim.run(a.read(region.remote(), usize::MAX)), Err(Error::TooLong { .. })));
+    assert!(matches!(b.alloc(8, Access::REMOTE_WRITE), Err(Error::Refused(_))));
     assert!(matches!(b.alloc(usize::MAX, Access::REMOTE), Err(Error::TooLong { .. })));
     let denied = sim.run(a.write(region.remote(), "no"));
     assert!(matches!(denied, Err(Error::Failed(Status::RemoteAccess))));

@@ -83,19 +83,19 @@ struct Numbered {
 }
 
 impl Memory for Numbered {
-    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), MemoryFault> {
         into[..8].copy_from_slice(&offset.to_le_bytes());
         Ok(())
     }
 
-    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), MemoryFault> {
         assert_eq!(from[..8], offset.to_le_bytes());
         assert_eq!(self.written.fetch_add(from.len() as u64, Ordering::Relaxed), offset);
         Ok(())
     }
 
-    fn atomic(&self, _: u64, _: Atomic) -> Result<u64, Fault> {
-        Err(Fault)
+    fn atomic(&self, _: u64, _: Atomic) -> Result<u64, MemoryFault> {
+        Err(MemoryFault)
     }
 }
 

@@ -68,7 +68,7 @@ use crate::{Config, Counters, Discard, Event, Health, Incident, Instant, Object,
 /// }
 ///
 /// let inbox = Buffer::zeroed(5);
-/// let terms = Registration { pd, addr: 0, len: 5, access: Access::LOCAL_WRITE };
+/// let terms = Registration::new(pd, 0, 5, Access::LOCAL_WRITE);
 /// let lkey = adapter.register(terms, Box::new(inbox.clone()))?;
 /// adapter.post_recv(now, qpn, &RecvRequest { id: 1, sges: &[Sge { addr: 0, len: 5, lkey }] })?;
 /// adapter.post_send(now, qpn, &SendRequest::inline(2, SendOp::SEND, b"hello"))?;

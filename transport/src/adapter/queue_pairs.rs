@@ -126,6 +126,7 @@ impl Adapter {
     }
 
     /// Checks that datagrams can be sent to `address`, as making an address handle does.
+    #[doc(hidden)]
     pub fn check_address(&self, address: &AddressVector) -> Result<(), Error> {
         address.check(&self.shared.config)
     }

@@ -9,7 +9,7 @@ use softib_wire::{PKey, Psn, QKey, Qpn};
 use super::connection::{Connection, State, drep, padded, rej, sidr_rep};
 use super::timers::{MAX_RETRIES, RESPONSE_TIMEOUT};
 use super::{ConnectionManager, Error, MAX_BACKLOG, Offer, Parameters, Target};
-use crate::{Instant, node_guid};
+use crate::{AckTimeout, Instant, node_guid};
 
 /// The largest retry count that a message can hold.
 const MAX_RETRY_COUNT: u8 = 7;
@@ -77,7 +77,7 @@ impl ConnectionManager {
             retry_count: connection.parameters.retry_count,
             pkey: PKey::DEFAULT,
             mtu: self.config.mtu,
-            rnr_retry_count: offer.rnr_retry_count.min(MAX_RETRY_COUNT),
+            rnr_retry_count: offer.rnr_retry.min(MAX_RETRY_COUNT),
             max_cm_retries: MAX_RETRIES,
             srq: offer.srq,
             extended_transport: 0,
@@ -113,7 +113,7 @@ impl ConnectionManager {
                 target_ack_delay: TARGET_ACK_DELAY,
                 failover: 0,
                 flow_control: offer.flow_control,
-                rnr_retry_count: offer.rnr_retry_count.min(MAX_RETRY_COUNT),
+                rnr_retry_count: offer.rnr_retry.min(MAX_RETRY_COUNT),
                 srq: offer.srq,
                 guid: node_guid(cm.config.addr),
                 private_data,
@@ -248,10 +248,9 @@ impl ConnectionManager {
             flow_label: parameters.flow_label,
             traffic_class: parameters.traffic_class,
             hop_limit: parameters.hop_limit,
-            ack_timeout: match parameters.ack_timeout.code() {
-                // To a QP, 0 means no timeout at all.
-                0 => parameters.ack_timeout,
-                _ => self.advertise(parameters.ack_timeout),
+            ack_timeout: match parameters.ack_timeout {
+                AckTimeout::NEVER => AckTimeout::NEVER.on_wire(),
+                timeout => self.advertise(timeout.on_wire()),
             },
             ..Path::default()
         }

@@ -8,6 +8,7 @@ use softib_wire::{Gid, Mtu, Psn, QKey, Qpn};
 
 use super::timers::{Patience, Timer};
 use super::{Error, Parameters, Transmit};
+use crate::AckTimeout;
 
 #[derive(Debug)]
 pub(super) struct Connection {
@@ -78,7 +79,7 @@ impl Connection {
             dest_qp: Qpn::default(),
             sq_psn: Psn::default(),
             rq_psn: Psn::default(),
-            ack_timeout: Timeout::default(),
+            ack_timeout: AckTimeout::NEVER,
             retry_count: 0,
             rnr_retry: 0,
             max_rd_atomic: 0,

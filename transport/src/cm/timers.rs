@@ -6,7 +6,7 @@ use softib_wire::cm::{Message, Req, Timeout};
 
 use super::connection::{Connection, State};
 use super::{ConnectionManager, EventKind, Target};
-use crate::Instant;
+use crate::{AckTimeout, Instant};
 
 /// How long either end may take to answer, as Linux has it: 4.3 s.
 pub(super) const RESPONSE_TIMEOUT: Timeout = Timeout::new(20);
@@ -114,7 +114,8 @@ impl ConnectionManager {
     /// Keeps the peer's ID and QP number reserved for as long as a packet may be under way.
     pub(super) fn enter_time_wait(&mut self, now: Instant, connection: &mut Connection) {
         self.enter(connection, State::TimeWait);
-        let linger = self.stretch(connection.parameters.ack_timeout.min(LONGEST_INTERVAL));
+        let linger =
+            self.stretch(connection.parameters.ack_timeout.on_wire().min(LONGEST_INTERVAL));
         self.start_timer(now, connection, linger, 0);
     }
 
@@ -159,8 +160,8 @@ impl ConnectionManager {
 
     /// A peer's ACK timeout as our QP should have it. The QP applies the scale, so one that the
     /// peer has stretched already must not be stretched twice.
-    pub(super) fn unstretch(&self, timeout: Timeout) -> Timeout {
+    pub(super) fn unstretch(&self, timeout: Timeout) -> AckTimeout {
         let plain = Timeout::at_least(timeout.duration() / self.config.timeout_scale.max(1));
-        plain.max(timeout.min(Target::ACK_TIMEOUT))
+        AckTimeout::truncate(plain.max(timeout.min(Target::ACK_TIMEOUT.on_wire())).code())
     }
 }

@@ -1,6 +1,6 @@
 //! What goes into and comes out of a [`ConnectionManager`](super::ConnectionManager).
 
-use softib_wire::cm::{CommId, Mad, RejectReason, ServiceId, SidrStatus, Timeout, TransportType};
+use softib_wire::cm::{CommId, Mad, RejectReason, ServiceId, SidrStatus, TransportType};
 use softib_wire::{Gid, Mtu, Psn, QKey, Qpn, RnrTimer};
 
 use crate::{Access, AckTimeout, AddressVector, QpAttributes, Retries};
@@ -18,12 +18,12 @@ pub struct Target {
     /// DSCP and ECN, for both directions.
     pub traffic_class: u8,
     /// The ACK timeout of both QPs.
-    pub ack_timeout: Timeout,
+    pub ack_timeout: AckTimeout,
 }
 
 impl Target {
     /// The ACK timeout that Linux gives rxe: 0.54 s.
-    pub const ACK_TIMEOUT: Timeout = Timeout::new(17);
+    pub const ACK_TIMEOUT: AckTimeout = AckTimeout::truncate(17);
 
     /// A reliable connection with the usual ACK timeout.
     pub fn new(peer: Gid, service: ServiceId) -> Self {
@@ -45,7 +45,7 @@ pub struct Offer {
     /// `retry_cnt` for both QPs. Only the connecting end has a say.
     pub retry_count: u8,
     /// `rnr_retry` for the *other* end's QP.
-    pub rnr_retry_count: u8,
+    pub rnr_retry: u8,
     /// Passed on to the other end, and not otherwise used.
     pub flow_control: bool,
     /// Whether its QP uses a shared receive queue.
@@ -55,9 +55,10 @@ pub struct Offer {
 }
 
 impl Offer {
-    /// An offer of this QP, with everything else 0: no READs or atomics, and no retries.
+    /// An offer of this QP with the most retries, and no READs or atomics.
     pub fn new(qpn: Qpn) -> Self {
-        Self { qpn, ..Self::default() }
+        let most = Retries::MAX.get();
+        Self { qpn, retry_count: most, rnr_retry: most, ..Self::default() }
     }
 }
 
@@ -84,7 +85,7 @@ pub struct Parameters {
     /// The first PSN to expect.
     pub rq_psn: Psn,
     /// The ACK timeout.
-    pub ack_timeout: Timeout,
+    pub ack_timeout: AckTimeout,
     /// Retries after a timeout.
     pub retry_count: u8,
     /// Retries after an RNR NAK.
@@ -113,7 +114,7 @@ impl Parameters {
             dest_qp: self.dest_qp,
             rq_psn: self.rq_psn,
             sq_psn: self.sq_psn,
-            timeout: AckTimeout::truncate(self.ack_timeout.code()),
+            timeout: self.ack_timeout,
             retry_count: Retries::truncate(self.retry_count),
             rnr_retry: Retries::truncate(self.rnr_retry),
             min_rnr_timer: RnrTimer::default(),
@@ -137,6 +138,7 @@ pub(crate) struct Transmit {
 
 /// News of one connection or lookup.
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Event {
     /// Which one.
     pub id: CommId,
@@ -149,6 +151,7 @@ pub struct Event {
 #[non_exhaustive]
 pub enum EventKind {
     /// A peer wants to connect, and the ID is new. Accept or reject, and in the end close it.
+    #[non_exhaustive]
     Requested {
         /// The listener that it asked for.
         service: ServiceId,
@@ -162,6 +165,7 @@ pub enum EventKind {
     /// The peer confirmed that it has the acceptance.
     Established,
     /// The peer refused, or withdrew.
+    #[non_exhaustive]
     Rejected {
         /// Why.
         reason: RejectReason,
@@ -171,6 +175,7 @@ pub enum EventKind {
     /// The peer answered none of the attempts to connect, accept or look up.
     Unreachable,
     /// The connection has ended. If the peer began that, it waits for a `disconnect` or `close`.
+    #[non_exhaustive]
     Disconnected {
         /// Whether the peer answered none of the attempts to disconnect.
         timed_out: bool,
@@ -178,6 +183,7 @@ pub enum EventKind {
     /// The connection's packets have left the network, so its QP may be used again.
     TimeWaitOver,
     /// A peer wants a service's UD QP, and the ID is new. Answer or reject, and then close it.
+    #[non_exhaustive]
     LookedUp {
         /// The listener that it asked for.
         service: ServiceId,
@@ -185,6 +191,7 @@ pub enum EventKind {
         private_data: Vec<u8>,
     },
     /// A lookup found the service.
+    #[non_exhaustive]
     Found {
         /// The QP to send to.
         qpn: Qpn,
@@ -194,6 +201,7 @@ pub enum EventKind {
         private_data: Vec<u8>,
     },
     /// The peer refused a lookup.
+    #[non_exhaustive]
     NotFound {
         /// Why.
         status: SidrStatus,
@@ -237,6 +245,7 @@ pub enum Error {
 
 /// Why a MAD changed nothing.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
 pub enum Ignored {
     /// It is no CM message.
     #[error(transparent)]

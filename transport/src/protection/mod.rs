@@ -13,7 +13,7 @@ pub use self::access::{Access, AccessError};
 use self::window::Window;
 pub use self::window::{Binding, WindowError, WindowType};
 use crate::shuffle::{Purpose, Shuffle};
-use crate::{Atomic, Error, Fault, Memory, Object, Remote, Sge};
+use crate::{Atomic, Error, Memory, MemoryFault, Object, Remote, Sge};
 
 /// Names a protection domain within its adapter.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -21,6 +21,7 @@ pub struct PdId(pub(crate) usize);
 
 /// The terms on which memory is registered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub struct Registration {
     /// The domain whose queue pairs may use it.
     pub pd: PdId,
@@ -33,6 +34,11 @@ pub struct Registration {
 }
 
 impl Registration {
+    /// Terms for `len` bytes with addresses from `addr`.
+    pub const fn new(pd: PdId, addr: u64, len: u64, access: Access) -> Self {
+        Self { pd, addr, len, access }
+    }
+
     fn check(&self) -> Result<(), Error> {
         if self.access.modifies_remotely() && !self.access.contains(Access::LOCAL_WRITE) {
             return Err(Error::NeedsLocalWrite(self.access));
@@ -89,15 +95,17 @@ pub(crate) struct Place<'a> {
 
 impl Place<'_> {
     pub(crate) fn read(&self, into: &mut [u8]) -> Result<(), AccessError> {
-        self.memory.read(self.offset, into).map_err(|Fault| AccessError::Fault(self.key))
+        self.memory.read(self.offset, into).map_err(|MemoryFault| AccessError::Fault(self.key))
     }
 
     pub(crate) fn write(&self, from: &[u8]) -> Result<(), AccessError> {
-        self.memory.write(self.offset, from).map_err(|Fault| AccessError::Fault(self.key))
+        self.memory.write(self.offset, from).map_err(|MemoryFault| AccessError::Fault(self.key))
     }
 
     pub(crate) fn atomic(&self, operation: Atomic) -> Result<u64, AccessError> {
-        self.memory.atomic(self.offset, operation).map_err(|Fault| AccessError::Fault(self.key))
+        self.memory
+            .atomic(self.offset, operation)
+            .map_err(|MemoryFault| AccessError::Fault(self.key))
     }
 }
 

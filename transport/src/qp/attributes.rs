@@ -4,7 +4,7 @@ use std::fmt;
 use std::net::IpAddr;
 use std::time::Duration;
 
-use softib_wire::{Gid, Mtu, Psn, QKey, Qpn, RnrTimer};
+use softib_wire::{Gid, Mtu, Psn, QKey, Qpn, RnrTimer, cm};
 
 use crate::congestion::ECN_BITS;
 use crate::{Access, Config, CqId, Error, Limits, PdId, Route, SrqId};
@@ -298,6 +298,11 @@ impl AckTimeout {
     /// The wait, unless it is for ever.
     pub const fn duration(self) -> Option<Duration> {
         if self.0 == 0 { None } else { Some(Duration::from_nanos(4096 << self.0)) }
+    }
+
+    /// The same code as the connection manager sends it.
+    pub(crate) const fn on_wire(self) -> cm::Timeout {
+        cm::Timeout::new(self.0)
     }
 }
 

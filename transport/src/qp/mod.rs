@@ -273,7 +273,7 @@ impl Qp {
     /// An ACK for all the requests that it has carried out, if it owes ACKs and there were any.
     pub(crate) fn last_ack(&self) -> Option<(Route, Header)> {
         let (ack, psn) = self.responder.last_ack().filter(|_| self.common.is_reliable())?;
-        Some((self.common.attributes.address.route(), self.common.header(ack, psn)))
+        Some((self.common.route, self.common.header(ack, psn)))
     }
 
     pub(crate) fn owes_ack(&self) -> bool {
@@ -306,7 +306,7 @@ impl Qp {
     /// The peer whose window its requests count against.
     pub(crate) fn reliable_peer(&self) -> Option<IpAddr> {
         let sends = matches!(self.common.state, QpState::Rts | QpState::Sqd);
-        (sends && self.common.is_reliable()).then_some(self.common.route.dst)
+        (sends && self.common.is_reliable()).then_some(self.common.peer())
     }
 
     /// How much of that window it takes, and what it has learnt about the path.
@@ -327,9 +327,9 @@ impl Qp {
             }
             (QpType::Ud, Service::Ud(_)) => Ok(()),
             (QpType::Rc, Service::Rc) | (QpType::Uc, Service::Uc) | (_, Service::Cnp) => {
-                match envelope.is_from(attributes.address.dgid) {
-                    true => Ok(()),
-                    false => Err(Discard::WrongSource(envelope.src())),
+                match envelope.src() {
+                    source if source == self.common.peer() => Ok(()),
+                    source => Err(Discard::WrongSource(source)),
                 }
             }
             (qp_type, _) => Err(Discard::WrongService(qp_type)),

@@ -76,6 +76,14 @@ fn only_connections_with_dcqcn_claim_to_be_ecn_capable() {
 }
 
 #[test]
+fn the_ack_of_a_destroyed_queue_pair_is_ecn_capable_like_the_rest() {
+    let mut s = plain();
+    s.receive(0, WriteOnly(s.here(0, 0), None), &[]);
+    s.adapter.destroy_qp(s.now, s.qpn).unwrap();
+    assert_eq!(s.expect(0, Acknowledge(aeth(1))).route.traffic_class, 2);
+}
+
+#[test]
 fn a_mark_draws_a_cnp_like_connectx_s_ahead_of_the_ack() {
     let mut s = plain();
     s.receive_marked_write(0);

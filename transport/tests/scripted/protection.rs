@@ -55,7 +55,7 @@ fn each_operation_needs_its_own_right() {
 #[test]
 fn no_byte_outside_a_region_is_reached() {
     let mut s = Script::new();
-    let terms = Registration { pd: s.spec.pd, addr: BASE + 1, len: 22, access: Access::all() };
+    let terms = Registration::new(s.spec.pd, BASE + 1, 22, Access::all());
     let key = s.adapter.register(terms, Box::new(s.memory.clone())).unwrap();
     for addr in [0, BASE, BASE + 16, BASE + 24, u64::MAX - 7] {
         let error = AccessError::OutOfBounds { key, addr, len: 8, start: BASE + 1, size: 22 };
@@ -74,7 +74,7 @@ fn a_write_that_would_run_past_the_end_is_refused_at_its_first_packet() {
 #[test]
 fn memory_that_faults_is_an_access_error() {
     let mut s = Script::new();
-    let terms = Registration { pd: s.spec.pd, addr: 0, len: 64, access: Access::all() };
+    let terms = Registration::new(s.spec.pd, 0, 64, Access::all());
     let key = s.adapter.register(terms, Box::new(Buffer::zeroed(0))).unwrap();
     s.receive(0, WriteOnly(Reth { addr: 0, rkey: key, len: 4 }, None), &FULL[..4]);
     s.expect(0, nak(NakCode::RemoteAccess, 0));
@@ -85,10 +85,8 @@ fn memory_that_faults_is_an_access_error() {
 fn a_registration_must_make_sense() {
     let mut s = Script::new();
     let mut register = |addr, len, access| {
-        s.adapter.register(
-            Registration { pd: s.spec.pd, addr, len, access },
-            Box::new(Buffer::zeroed(0)),
-        )
+        s.adapter
+            .register(Registration::new(s.spec.pd, addr, len, access), Box::new(Buffer::zeroed(0)))
     };
     for access in [Access::REMOTE_WRITE, Access::REMOTE_ATOMIC] {
         assert_eq!(register(0, 1, access), Err(Error::NeedsLocalWrite(access)));
@@ -102,7 +100,7 @@ fn a_registration_must_make_sense() {
 #[test]
 fn reregistration_changes_rights_range_and_memory_under_one_key() {
     let mut s = Script::new();
-    let terms = Registration { pd: s.spec.pd, addr: 8, len: 3, access: Access::REMOTE_READ };
+    let terms = Registration::new(s.spec.pd, 8, 3, Access::REMOTE_READ);
     s.adapter.reregister(s.key, terms, Box::new(Buffer::from(b"new".to_vec()))).unwrap();
     let reth = Reth { addr: 8, rkey: s.key, len: 3 };
     s.receive(0, ReadRequest(reth), &[]);

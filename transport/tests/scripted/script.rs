@@ -92,7 +92,7 @@ impl Script {
         let mut adapter = Adapter::new(setup.config);
         let (pd, cq) = (adapter.alloc_pd().unwrap(), adapter.create_cq(256).unwrap());
         let memory = Buffer::from(pattern(0, SIZE));
-        let terms = Registration { pd, addr: BASE, len: SIZE.into(), access: Access::all() };
+        let terms = Registration::new(pd, BASE, SIZE.into(), Access::all());
         let key = adapter.register(terms, Box::new(memory.clone())).unwrap();
         let spec = QpSpec::new(setup.qp_type, pd, cq, cq);
         let link =
@@ -122,7 +122,7 @@ impl Script {
 
     /// Another region on the script's memory.
     pub fn register(&mut self, pd: PdId, access: Access) -> Key {
-        let terms = Registration { pd, addr: BASE, len: SIZE.into(), access };
+        let terms = Registration::new(pd, BASE, SIZE.into(), access);
         self.adapter.register(terms, Box::new(self.memory.clone())).unwrap()
     }
 

@@ -125,7 +125,7 @@ unsafe fn offer(
     offer.responder_resources =
         depth("responder_resources", param.responder_resources, responder_resources)?;
     offer.initiator_depth = depth("initiator_depth", param.initiator_depth, initiator_depth)?;
-    (offer.retry_count, offer.rnr_retry_count) = (param.retry_count, param.rnr_retry_count);
+    (offer.retry_count, offer.rnr_retry) = (param.retry_count, param.rnr_retry_count);
     (offer.flow_control, offer.srq) = (param.flow_control != 0, srq);
     // SAFETY: by the caller's promise.
     offer.private_data = unsafe { bytes(param.private_data, param.private_data_len) }.to_vec();

@@ -86,7 +86,7 @@ impl Draft {
             initiator_depth: offer.responder_resources,
             flow_control: offer.flow_control.into(),
             retry_count: offer.retry_count,
-            rnr_retry_count: offer.rnr_retry_count,
+            rnr_retry_count: offer.rnr_retry,
             srq: offer.srq.into(),
             qp_num: offer.qpn.get(),
             ..Default::default()

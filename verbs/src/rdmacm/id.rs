@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 
 use libc::sockaddr;
 use softib::Gid;
-use softib::cm::{self, PortSpace, Timeout};
-use softib::verbs::QpType;
+use softib::cm::{self, PortSpace};
+use softib::verbs::{AckTimeout, QpType};
 
 use super::abi::*;
 use super::channel::Membership;
@@ -230,11 +230,11 @@ impl Id {
                 options.ipv6_only = flag().map_err(|_| wrong_length())?;
             }
             (RDMA_OPTION_ID, RDMA_OPTION_ID_ACK_TIMEOUT) => {
-                let code = byte()?;
-                if code > Timeout::MAX.code() || self.cm.qp_type() != QpType::Rc {
+                let timeout = AckTimeout::new(byte()?);
+                if timeout.is_none() || self.cm.qp_type() != QpType::Rc {
                     return Err(Error::rule("an ACK timeout is for RC, and at most 31"));
                 }
-                options.ack_timeout = Some(Timeout::new(code));
+                options.ack_timeout = timeout;
             }
             (RDMA_OPTION_IB, RDMA_OPTION_IB_PATH) => {
                 return Err(Error::Unsupported("path records set by the program"));

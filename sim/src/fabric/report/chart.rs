@@ -2,7 +2,8 @@
 
 use std::fmt::{self, Display, Formatter};
 
-use super::html::Text;
+use askama_escape::{Html, escape};
+
 use crate::fabric::timeline::Series;
 use crate::fabric::units::Time;
 
@@ -35,11 +36,11 @@ pub(super) struct Chart<'a> {
 impl Display for Chart<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let Some(first) = self.series.first() else { return Ok(()) };
-        let caption = Text(self.caption);
+        let caption = escape(self.caption, Html);
         write!(f, "<figure class=card><figcaption>{caption}")?;
         for series in self.series.iter().filter(|_| self.has_legend) {
             let colour = (self.colour)(series) % COLOURS;
-            write!(f, " <span class='key c{colour}'>{}</span>", Text(&series.name))?;
+            write!(f, " <span class='key c{colour}'>{}</span>", escape(&series.name, Html))?;
         }
         writeln!(
             f,
@@ -75,7 +76,7 @@ impl Display for Chart<'_> {
             for (index, &value) in series.values.iter().enumerate() {
                 write!(f, "{:.1},{:.1} ", x(interval * (index as f64 + 0.5)), y(value))?;
             }
-            writeln!(f, "'><title>{}</title></polyline>", Text(&series.name))?;
+            writeln!(f, "'><title>{}</title></polyline>", escape(&series.name, Html))?;
         }
         f.write_str("</svg></figure>\n")
     }

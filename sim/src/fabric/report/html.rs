@@ -1,6 +1,8 @@
 //! The report as one page, with no script and nothing to fetch.
 
-use std::fmt::{self, Display, Formatter, Write};
+use std::fmt::{self, Display, Formatter};
+
+use askama_escape::{Html, escape};
 
 use super::chart::{Chart, Quantity};
 use super::table::Section;
@@ -20,7 +22,7 @@ struct Page<'a>(&'a Report);
 impl Display for Page<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let report @ Report { scenario, about, seed, .. } = self.0;
-        let (title, about) = (Text(scenario), Text(about));
+        let (title, about) = (escape(scenario, Html), escape(about, Html));
         writeln!(
             f,
             "<!doctype html>\n<html lang=en>\n<meta charset=utf-8>\n\
@@ -43,12 +45,12 @@ impl Display for Page<'_> {
 fn write_table(f: &mut Formatter<'_>, report: &Report) -> fmt::Result {
     f.write_str("<div class=card><table>\n<thead><tr><th>")?;
     for (index, variant) in report.variants.iter().enumerate() {
-        write!(f, "<th class=n><a href=#variant-{index}>{}</a>", Text(&variant.name))?;
+        write!(f, "<th class=n><a href=#variant-{index}>{}</a>", escape(&variant.name, Html))?;
     }
     f.write_str("</thead>\n")?;
     for Section { title, rows } in report.sections() {
         let columns = report.variants.len() + 1;
-        writeln!(f, "<tbody><tr><th colspan={columns}>{}", Text(&title))?;
+        writeln!(f, "<tbody><tr><th colspan={columns}>{}", escape(&title, Html))?;
         for (label, cells) in rows {
             write!(f, "<tr><td class=label>{label}")?;
             cells.iter().try_for_each(|cell| write!(f, "<td class=n>{cell}"))?;
@@ -64,10 +66,10 @@ fn write_variant(
     index: usize,
     it: &VariantResults,
 ) -> fmt::Result {
-    let (name, time) = (Text(&it.name), Span(it.time));
+    let (name, time) = (escape(&it.name, Html), Span(it.time));
     writeln!(f, "<h2 id=variant-{index}>{name} <small>{} at {time}</small></h2>", it.ending)?;
     for trouble in it.troubles() {
-        writeln!(f, "<p class='card error'>{}</p>", Text(&trouble))?;
+        writeln!(f, "<p class='card error'>{}</p>", escape(&trouble, Html))?;
     }
     map::write(f, it)?;
 
@@ -96,16 +98,4 @@ fn write_variant(
         write!(f, "{}", Chart { has_legend: false, ..flows })?;
     }
     write!(f, "{}", chart("The longest queues", Quantity::Size, &charts.queues, &by_itself))
-}
-
-/// Text that cannot become markup.
-pub(super) struct Text<'a>(pub &'a str);
-
-impl Display for Text<'_> {
-    fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
-        self.0.chars().try_for_each(|c| match c {
-            '&' | '<' | '>' | '"' | '\'' => write!(f, "&#{};", u32::from(c)),
-            _ => f.write_char(c),
-        })
-    }
 }

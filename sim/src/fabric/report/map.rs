@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 use std::fmt::{self, Display, Formatter};
 
-use super::html::Text;
+use askama_escape::{Html, escape};
+
 use super::{Ending, LinkResults, VariantResults};
 use crate::fabric::topology::{FAR, Link, NodeId, Role, Topology};
 use crate::fabric::units::{Size, Span};
@@ -91,7 +92,7 @@ fn write_links(f: &mut Formatter<'_>, results: &VariantResults, places: &[Place]
             let rise = ROW * (0.4 + 1.4 * (a.x - b.x).abs() / WIDTH);
             write!(f, "Q{:.1} {:.1}", (a.x + b.x) / 2.0, a.y - rise)?;
         }
-        write!(f, " {:.1} {}'><title>{}", b.x, b.y, Text(&topology.link_name(link)))?;
+        write!(f, " {:.1} {}'><title>{}", b.x, b.y, escape(&topology.link_name(link), Html))?;
         write!(f, ", {}", link.rate)?;
         ways.into_iter().flatten().try_for_each(|way| write!(f, "\n{}", Summary(way)))?;
         writeln!(f, "</title></path>")?;
@@ -113,7 +114,7 @@ fn write_node(
     let fits = CHARACTER * name.len().max(stem + digits) as f64 + 4.0 <= room;
     let is_stuck =
         matches!(&results.ending, Ending::Deadlock { cycle } if cycle.iter().any(|it| it == name));
-    let (name, class) = (Text(name), if is_stuck { "stuck" } else { "node" });
+    let (name, class) = (escape(name, Html), if is_stuck { "stuck" } else { "node" });
     let baseline = if results.topology.role(node) == Role::Host {
         let radius = (room * 0.35).min(5.0);
         write!(
@@ -144,7 +145,7 @@ impl Display for Summary<'_> {
     fn fmt(&self, f: &mut Formatter<'_>) -> fmt::Result {
         let LinkResults { to, load, pause_time, peak_queue, .. } = self.0;
         let (drops, marks) = (self.0.dropped_packets, self.0.ecn_marked_packets);
-        write!(f, "to {}: {:.0}% load", Text(to), 100.0 * load)?;
+        write!(f, "to {}: {:.0}% load", escape(to, Html), 100.0 * load)?;
         let details = [
             (*peak_queue > 0).then(|| format!("peak queue {}", Size(*peak_queue))),
             (!pause_time.is_zero()).then(|| format!("paused {}", Span(*pause_time))),

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, LazyLock, Mutex, MutexGuard, PoisonError};
 
 use rustc_hash::FxHashMap;
-use softib_transport::{Atomic, Fault, Memory};
+use softib_transport::{Atomic, Memory, MemoryFault};
 
 use crate::fabric::units::mix;
 
@@ -87,12 +87,12 @@ pub(super) struct Stream {
 }
 
 impl Memory for Stream {
-    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), MemoryFault> {
         into.copy_from_slice(self.window.bytes(offset, into.len()));
         Ok(())
     }
 
-    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), MemoryFault> {
         let is_next = offset == self.own.bytes() % u64::from(self.len);
         if !is_next || from != self.window.bytes(offset, from.len()) {
             self.all.is_wrong.store(true, Relaxed);
@@ -102,8 +102,8 @@ impl Memory for Stream {
         Ok(())
     }
 
-    fn atomic(&self, _: u64, _: Atomic) -> Result<u64, Fault> {
-        Err(Fault)
+    fn atomic(&self, _: u64, _: Atomic) -> Result<u64, MemoryFault> {
+        Err(MemoryFault)
     }
 }
 
@@ -159,12 +159,12 @@ pub(super) struct View {
 }
 
 impl Memory for View {
-    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), Fault> {
+    fn read(&self, offset: u64, into: &mut [u8]) -> Result<(), MemoryFault> {
         into.copy_from_slice(&self.vector.lock()[offset as usize..][..into.len()]);
         Ok(())
     }
 
-    fn write(&self, offset: u64, from: &[u8]) -> Result<(), Fault> {
+    fn write(&self, offset: u64, from: &[u8]) -> Result<(), MemoryFault> {
         let place = &mut self.vector.lock()[offset as usize..][..from.len()];
         if self.sums {
             for (sum, term) in place.as_chunks_mut().0.iter_mut().zip(from.as_chunks().0) {
@@ -177,8 +177,8 @@ impl Memory for View {
         Ok(())
     }
 
-    fn atomic(&self, _: u64, _: Atomic) -> Result<u64, Fault> {
-        Err(Fault)
+    fn atomic(&self, _: u64, _: Atomic) -> Result<u64, MemoryFault> {
+        Err(MemoryFault)
     }
 }
 

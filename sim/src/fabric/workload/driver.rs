@@ -128,7 +128,7 @@ impl<'a> Driver<'a> {
 
         let mut register = |end: usize, len: u32, memory: Box<dyn Memory>| {
             let Nic { adapter, pd, .. } = &mut hosts.nics[ends[end].0.index()];
-            let terms = Registration { pd: *pd, addr: 0, len: len.into(), access: Access::all() };
+            let terms = Registration::new(*pd, 0, len.into(), Access::all());
             adapter.register(terms, memory).expect(WITHIN_LIMITS)
         };
         let tally = Arc::<Tally>::default();

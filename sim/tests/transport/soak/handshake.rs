@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use softib_transport::cm::{EventKind, Offer, Target};
-use softib_transport::{Instant, QpChange, QpType};
-use softib_wire::cm::{CommId, RejectReason, ServiceId, Timeout, TransportType};
+use softib_transport::{AckTimeout, Instant, QpChange, QpType};
+use softib_wire::cm::{CommId, RejectReason, ServiceId, TransportType};
 
 use super::situation::Situation;
 use super::stage::{Dice, MOST_READS, Stage};
@@ -50,7 +50,7 @@ impl Handshake {
         let mut target = Target::new(server.gid(&stage.net), service);
         target.transport =
             if qp_type == QpType::Rc { TransportType::RC } else { TransportType::UC };
-        target.ack_timeout = Timeout::new(stage.rng.pick([8, 10, 17]));
+        target.ack_timeout = AckTimeout::truncate(stage.rng.pick([8, 10, 17]));
         let depth = stage.rng.pick([1, 2, MOST_READS]);
         let offer = offer(stage, client, [depth; 2]);
         let id = stage.net[client.host].cm().connect(now, &target, &offer).unwrap();
@@ -111,13 +111,13 @@ impl Handshake {
                 self.justify_silence(stage, since, Situation::Unreachable);
                 (Phase::Over, Some(News::Ended))
             }
-            (Phase::Connected, EventKind::Disconnected { timed_out: false }) => {
+            (Phase::Connected, EventKind::Disconnected { timed_out: false, .. }) => {
                 assert!(matches!(peer, Phase::Leaving(_) | Phase::TimeWait | Phase::Over));
                 stage.net[host].cm().disconnect(now, id).unwrap();
                 stage.seen.note(Situation::Disconnected);
                 (Phase::TimeWait, Some(News::Ended))
             }
-            (Phase::Leaving(since), &EventKind::Disconnected { timed_out }) => {
+            (Phase::Leaving(since), &EventKind::Disconnected { timed_out, .. }) => {
                 if timed_out {
                     self.justify_silence(stage, since, Situation::DisconnectTimedOut);
                 }
@@ -189,7 +189,7 @@ fn offer(stage: &mut Stage, end: End, [responder_resources, initiator_depth]: [u
     let mut offer = Offer::new(end.qpn);
     (offer.responder_resources, offer.initiator_depth) = (responder_resources, initiator_depth);
     offer.retry_count = stage.rng.pick([1, 7, 7]);
-    offer.rnr_retry_count = stage.rng.pick([0, 7, 7]);
+    offer.rnr_retry = stage.rng.pick([0, 7, 7]);
     offer.private_data = end.qpn.get().to_be_bytes().to_vec();
     offer
 }

@@ -155,7 +155,7 @@ fn see_report(stage: &mut Stage, sessions: &mut [Session], host: HostId, report:
 }
 
 fn handle_cm(stage: &mut Stage, sessions: &mut [Session], host: End) {
-    while let Some(cm::Event { id, kind }) = stage.net[host.host].cm().poll_event() {
+    while let Some(cm::Event { id, kind, .. }) = stage.net[host.host].cm().poll_event() {
         stage.say(format_args!("  {id}: {kind:?}"));
         match &kind {
             cm::EventKind::Requested { service, offer, .. } => {

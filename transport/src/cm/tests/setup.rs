@@ -6,13 +6,13 @@ use super::*;
 fn both_ends_agree_on_their_qps() {
     let (mut client, mut server) = pair();
     let asked = Offer { initiator_depth: 8, responder_resources: 2, retry_count: 5, ..offer(0x11) };
-    let ours = client.connect_with(Offer { rnr_retry_count: 6, ..asked });
+    let ours = client.connect_with(Offer { rnr_retry: 6, ..asked });
     let theirs = server.takes_request(client.sends("REQ"));
     let proposed = server.cm.parameters(theirs).unwrap();
     assert_eq!((proposed.max_rd_atomic, proposed.max_dest_rd_atomic), (2, 8));
 
     let granted = Offer { initiator_depth: 1, responder_resources: 4, ..offer(0x22) };
-    server.cm.accept(server.now, theirs, &Offer { rnr_retry_count: 3, ..granted }).unwrap();
+    server.cm.accept(server.now, theirs, &Offer { rnr_retry: 3, ..granted }).unwrap();
     client.takes(server.sends("REP"));
     let (c, s) = (client.cm.parameters(ours).unwrap(), server.cm.parameters(theirs).unwrap());
     assert_eq!((c.dest_qp.get(), s.dest_qp.get()), (0x22, 0x11));
