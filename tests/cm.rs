@@ -1,5 +1,7 @@
 //! The connection manager on live devices: how they find each other, and notice each other's end.
 
+mod common;
+
 use std::io::{BufRead, BufReader, Read};
 use std::net::{IpAddr, SocketAddr};
 use std::process::{Child, Command, Stdio};
@@ -11,7 +13,7 @@ use softib::cm::{DATAGRAM_QKEY, Error, Event, Id, Offer, Options, PortSpace, Rej
 use softib::verbs::{QpType, Retries, SendOp, SendRequest};
 use softib::{Access, Config, Device, Qpn, Status};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::common::{PATIENCE, descriptors, eventually, threads};
 
 #[test]
 fn a_connection_carries_private_data_and_then_a_write() {
@@ -83,9 +85,8 @@ fn a_client_can_await_a_listener_that_is_late() {
     client.set_options(options);
     client.resolve(None, address).unwrap();
     client.connect(&terms()).unwrap();
-    while server.device().counters().unwrap().packets_sent == 0 {
-        std::thread::yield_now();
-    }
+    let has_refused = || server.device().counters().unwrap().packets_sent > 0;
+    eventually(|| has_refused().then_some(()).ok_or("no refusal".into()));
     server.listen(0).unwrap();
     let _request = accept(&server);
     assert!(matches!(next(&client), Event::Accepted(_)));
@@ -186,9 +187,10 @@ fn clients_beyond_the_backlog_get_their_turn() {
     let (device, server) = (device(), listener(&device(), "127.0.0.1:0"));
     server.listen(2).unwrap();
     let clients = [(); 4].map(|()| call(&device, at("127.0.0.1", &server)));
-    while server.device().counters().unwrap().dropped("cm_backlog") < 2 {
-        std::thread::sleep(Duration::from_millis(1));
-    }
+    eventually(|| match server.device().counters().unwrap().dropped("cm_backlog") {
+        2.. => Ok(()),
+        count => Err(format!("{count} requests were turned away")),
+    });
     let _requests = [(); 4].map(|()| accept(&server));
     assert!(clients.iter().all(|client| matches!(next(client), Event::Accepted(_))));
 }
@@ -288,7 +290,7 @@ fn a_forked_child_keeps_no_port_alive() {
 #[test]
 fn connections_and_devices_leave_no_descriptor_or_thread_behind() {
     let (mut peer, _) = Peer::start("churn");
-    assert!(peer.0.wait().unwrap().success());
+    assert!(eventually(|| peer.0.try_wait().unwrap().ok_or("it still runs".into())).success());
 }
 
 /// Another process, which plays a role until its input ends and then exits without cleaning up.
@@ -300,8 +302,8 @@ impl Peer {
         command.args(["--exact", "peer", "--ignored", "--nocapture"]).env("CM_PEER", role);
         let mut child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
         let mut lines = BufReader::new(child.stdout.as_mut().unwrap()).lines();
-        let address = lines.find_map(|line| line.unwrap().rsplit_once("at ")?.1.parse().ok());
-        (Self(child), address.expect("the peer's address"))
+        let address = lines.find_map(|line| Some(line.unwrap().rsplit_once("at ")?.1.parse()));
+        (Self(child), address.and_then(Result::ok).expect("the peer's address"))
     }
 }
 
@@ -319,14 +321,20 @@ fn peer() {
     // Not an ephemeral port, which another test could be given once this process is dead.
     let server =
         listener(&device(), &format!("127.0.0.1:{}", 10_000 + std::process::id() % 20_000));
+    let address = server.local_addr().unwrap();
     #[allow(unsafe_code)]
-    // SAFETY: the child only reads and exits, and the test harness holds no lock that those need.
+    // SAFETY: the child only prints, reads and exits, and no other thread holds a lock for those.
     if role == "fork" && unsafe { nix::unistd::fork() }.unwrap().is_child() {
-        assert!(server.listen(0).is_err());
+        // The test gets the address only if the child is refused.
+        match server.listen(0) {
+            Err(_) => println!("at {address}"),
+            Ok(()) => println!("at no address"),
+        }
         wait_for_end_of_input();
         std::process::exit(0);
+    } else if role != "fork" {
+        println!("at {address}");
     }
-    println!("at {}", server.local_addr().unwrap());
     let _connection = match role.as_str() {
         "churn" => return churn(&server),
         "serve" | "fork" => accept(&server).0,
@@ -342,18 +350,15 @@ fn peer() {
 }
 
 fn churn(server: &Id) {
-    let usage =
-        || ["/proc/self/fd", "/proc/self/task"].map(|it| std::fs::read_dir(it).unwrap().count());
-    let before = usage();
+    let before = (descriptors(), threads());
     for _ in 0..30 {
         let device = device();
         (0..10).for_each(|_| drop(connect(&device, server.local_addr().unwrap(), server)));
     }
-    let start = std::time::Instant::now();
-    while usage() != before {
-        assert!(start.elapsed() < PATIENCE, "{before:?} grew to {:?}", usage());
-        std::thread::sleep(Duration::from_millis(10));
-    }
+    eventually(|| match (descriptors(), threads()) {
+        after if after == before => Ok(()),
+        after => Err(format!("{before:?} grew to {after:?}")),
+    });
 }
 
 fn device() -> Device {

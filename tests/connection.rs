@@ -1,12 +1,15 @@
 //! The tokio API, between two devices on loopback.
 
-use std::future::Future;
+mod common;
+
 use std::pin::pin;
 use std::sync::Arc;
 use std::task::{Context, Waker};
 
 use softib::verbs::{AckTimeout, ProtectionDomain, Refusal};
 use softib::*;
+
+use crate::common::within_time;
 
 fn domain() -> ProtectionDomain {
     Device::with_config(Config::default()).unwrap().alloc_pd().unwrap()
@@ -29,93 +32,112 @@ fn abandon(future: impl Future) {
 
 #[tokio::test]
 async fn every_operation_moves_the_right_bytes() {
-    let (a, b) = pair(Queues::default());
-    let region = b.queue_pair().pd().alloc(3 << 20, Access::LOCAL_WRITE | Access::REMOTE).unwrap();
-    let (start, data) =
-        (region.remote(), (0..3 << 20).map(|i| (i % 251) as u8).collect::<Vec<_>>());
+    within_time(async {
+        let (a, b) = pair(Queues::default());
+        let region =
+            b.queue_pair().pd().alloc(3 << 20, Access::LOCAL_WRITE | Access::REMOTE).unwrap();
+        let (start, data) =
+            (region.remote(), (0..3 << 20).map(|i| (i % 251) as u8).collect::<Vec<_>>());
 
-    a.write(start, data.clone()).await.unwrap();
-    assert!(region.to_vec() == data);
-    assert!(a.read(start.offset(1), data.len() - 1).await.unwrap() == data[1..]);
+        a.write(start, data.clone()).await.unwrap();
+        assert!(region.to_vec() == data);
+        assert!(a.read(start.offset(1), data.len() - 1).await.unwrap() == data[1..]);
 
-    a.atomic_write(start, 40).await.unwrap();
-    assert_eq!(a.fetch_add(start, 2).await.unwrap(), 40);
-    assert_eq!(a.compare_swap(start, 0, 1).await.unwrap(), 42);
-    assert_eq!(a.compare_swap(start, 42, 7).await.unwrap(), 42);
-    assert_eq!(a.read(start, 8).await.unwrap()[..], 7u64.to_ne_bytes());
+        a.atomic_write(start, 40).await.unwrap();
+        assert_eq!(a.fetch_add(start, 2).await.unwrap(), 40);
+        assert_eq!(a.compare_swap(start, 0, 1).await.unwrap(), 42);
+        assert_eq!(a.compare_swap(start, 42, 7).await.unwrap(), 42);
+        assert_eq!(a.read(start, 8).await.unwrap()[..], 7u64.to_ne_bytes());
 
-    a.send("").await.unwrap();
-    a.send_with_immediate(data[..1 << 20].to_vec(), Immediate(1)).await.unwrap();
-    a.write_with_immediate(start, "abc", Immediate(2)).await.unwrap();
-    for (bytes, immediate) in [(&[][..], None), (&data[..1 << 20], Some(1)), (&[], Some(2))] {
-        let message = b.recv().await.unwrap();
-        assert!(message.data == bytes);
-        assert_eq!(message.immediate, immediate.map(Immediate));
-    }
+        a.send("").await.unwrap();
+        a.send_with_immediate(data[..1 << 20].to_vec(), Immediate(1)).await.unwrap();
+        a.write_with_immediate(start, "abc", Immediate(2)).await.unwrap();
+        for (bytes, immediate) in [(&[][..], None), (&data[..1 << 20], Some(1)), (&[], Some(2))] {
+            let message = b.recv().await.unwrap();
+            assert!(message.data == bytes);
+            assert_eq!(message.immediate, immediate.map(Immediate));
+        }
+    })
+    .await;
 }
 
 #[tokio::test(flavor = "multi_thread")]
 async fn more_operations_than_the_queues_hold_wait_their_turn() {
-    let mut queues = Queues::default();
-    (queues.sends, queues.receives) = (4, 2);
-    let (a, b) = pair(queues);
-    let a = Arc::new(a);
-    let senders: Vec<_> = (0..100u8)
-        .map(|n| (n, a.clone()))
-        .map(|(n, a)| tokio::spawn(async move { a.send(vec![n]).await }))
-        .collect();
-    let mut seen = Vec::new();
-    for _ in 0..100 {
-        seen.extend(b.recv().await.unwrap().data);
-    }
-    seen.sort_unstable();
-    assert!(seen.into_iter().eq(0..100));
-    for sender in senders {
-        sender.await.unwrap().unwrap();
-    }
+    within_time(async {
+        let mut queues = Queues::default();
+        (queues.sends, queues.receives) = (4, 2);
+        let (a, b) = pair(queues);
+        let a = Arc::new(a);
+        let senders: Vec<_> = (0..100u8)
+            .map(|n| (n, a.clone()))
+            .map(|(n, a)| tokio::spawn(async move { a.send(vec![n]).await }))
+            .collect();
+        let mut seen = Vec::new();
+        for _ in 0..100 {
+            seen.extend(b.recv().await.unwrap().data);
+        }
+        seen.sort_unstable();
+        assert!(seen.into_iter().eq(0..100));
+        for sender in senders {
+            sender.await.unwrap().unwrap();
+        }
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn dropped_futures_lose_nothing() {
-    let (a, b) = pair(Queues::default());
-    let region = b.queue_pair().pd().alloc(1 << 20, Access::REMOTE_READ).unwrap();
-    abandon(b.recv());
-    abandon(a.read(region.remote(), 1 << 20));
-    abandon(a.send(vec![1; 1 << 20]));
-    a.send("second").await.unwrap();
-    assert!(b.recv().await.unwrap().data == vec![1; 1 << 20]);
-    assert_eq!(b.recv().await.unwrap().data, "second");
+    within_time(async {
+        let (a, b) = pair(Queues::default());
+        let region = b.queue_pair().pd().alloc(1 << 20, Access::REMOTE_READ).unwrap();
+        abandon(b.recv());
+        abandon(a.read(region.remote(), 1 << 20));
+        abandon(a.send(vec![1; 1 << 20]));
+        a.send("second").await.unwrap();
+        assert!(b.recv().await.unwrap().data == vec![1; 1 << 20]);
+        assert_eq!(b.recv().await.unwrap().data, "second");
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn one_failure_closes_both_ends() {
-    let (a, b) = pair(Queues::default());
-    let dropped = b.queue_pair().pd().alloc(8, Access::REMOTE_READ).unwrap().remote();
-    assert!(matches!(a.read(dropped, 8).await, Err(Error::Failed(Status::RemoteAccess))));
-    assert!(matches!(a.send("more").await, Err(Error::Closed)));
-    for _ in 0..40 {
-        assert!(matches!(b.recv().await, Err(Error::Closed)));
-    }
+    within_time(async {
+        let (a, b) = pair(Queues::default());
+        let dropped = b.queue_pair().pd().alloc(8, Access::REMOTE_READ).unwrap().remote();
+        assert!(matches!(a.read(dropped, 8).await, Err(Error::Failed(Status::RemoteAccess))));
+        assert!(matches!(a.send("more").await, Err(Error::Closed)));
+        for _ in 0..40 {
+            assert!(matches!(b.recv().await, Err(Error::Closed)));
+        }
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_peer_that_has_gone_is_an_error() {
-    let (a, gone) =
-        (Connection::new(&domain()).unwrap(), Connection::new(&domain()).unwrap().endpoint());
-    assert!(matches!(a.send("early").await, Err(Error::Refused(Refusal::NotReadyToSend(_)))));
-    let mut options = ConnectOptions::default();
-    options.timeout = AckTimeout::truncate(1);
-    a.connect_with(gone, &options).unwrap();
-    assert!(matches!(a.send("anyone?").await, Err(Error::Failed(Status::RetryExceeded))));
+    within_time(async {
+        let (a, gone) =
+            (Connection::new(&domain()).unwrap(), Connection::new(&domain()).unwrap().endpoint());
+        assert!(matches!(a.send("early").await, Err(Error::Refused(Refusal::NotReadyToSend(_)))));
+        let mut options = ConnectOptions::default();
+        options.timeout = AckTimeout::truncate(1);
+        a.connect_with(gone, &options).unwrap();
+        assert!(matches!(a.send("anyone?").await, Err(Error::Failed(Status::RetryExceeded))));
+    })
+    .await;
 }
 
 #[tokio::test]
 async fn a_read_above_the_limit_is_refused_and_harms_nothing() {
-    let (a, b) = pair(Queues::default());
-    let refused = a.read(Remote::default(), usize::MAX).await;
-    assert!(matches!(refused, Err(Error::Refused(Refusal::OutOfRange { .. }))));
-    a.send("still here").await.unwrap();
-    assert_eq!(b.recv().await.unwrap().data, "still here");
+    within_time(async {
+        let (a, b) = pair(Queues::default());
+        let refused = a.read(Remote::default(), usize::MAX).await;
+        assert!(matches!(refused, Err(Error::Refused(Refusal::OutOfRange { .. }))));
+        a.send("still here").await.unwrap();
+        assert_eq!(b.recv().await.unwrap().data, "still here");
+    })
+    .await;
 }
 
 #[test]
@@ -130,20 +152,23 @@ fn without_its_runtime_a_connection_fails_instead_of_hanging() {
 /// A violation would also make this process exit with a failure.
 #[tokio::test]
 async fn connections_pass_the_strict_checks_however_they_end() {
-    let mut config = Config::default();
-    (config.strict, config.timeout_scale) = (true, 100);
-    let devices = [(); 2].map(|()| Device::with_config(config.clone()).unwrap());
-    let [a, b] =
-        devices.each_ref().map(|device| Connection::new(&device.alloc_pd().unwrap()).unwrap());
-    a.connect(b.endpoint()).unwrap();
-    b.connect(a.endpoint()).unwrap();
-    a.send("awaited").await.unwrap();
-    abandon(a.send("abandoned"));
-    assert_eq!(b.recv().await.unwrap().data, "awaited");
-    assert_eq!(b.recv().await.unwrap().data, "abandoned");
-    abandon(b.send("cut short"));
-    drop((b, a));
-    for device in devices {
-        assert_eq!(device.explanations().unwrap(), [""; 0]);
-    }
+    within_time(async {
+        let mut config = Config::default();
+        (config.strict, config.timeout_scale) = (true, 100);
+        let devices = [(); 2].map(|()| Device::with_config(config.clone()).unwrap());
+        let [a, b] =
+            devices.each_ref().map(|device| Connection::new(&device.alloc_pd().unwrap()).unwrap());
+        a.connect(b.endpoint()).unwrap();
+        b.connect(a.endpoint()).unwrap();
+        a.send("awaited").await.unwrap();
+        abandon(a.send("abandoned"));
+        assert_eq!(b.recv().await.unwrap().data, "awaited");
+        assert_eq!(b.recv().await.unwrap().data, "abandoned");
+        abandon(b.send("cut short"));
+        drop((b, a));
+        for device in devices {
+            assert_eq!(device.explanations().unwrap(), [""; 0]);
+        }
+    })
+    .await;
 }

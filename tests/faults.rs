@@ -1,5 +1,7 @@
 //! Fault rules and captures on live devices.
 
+mod common;
+
 use std::path::Path;
 use std::sync::mpsc;
 use std::time::{Duration, Instant};
@@ -10,7 +12,7 @@ use softib::{Access, Config, ConnectOptions, Device, Error, Health, Status};
 use softib_sim::pcap;
 use softib_wire::{Frame, Packet};
 
-const PATIENCE: Duration = Duration::from_secs(30);
+use crate::common::rig::{PATIENCE, spare_port};
 
 struct End {
     device: Device,
@@ -21,7 +23,8 @@ struct End {
 impl End {
     fn new(configure: impl FnOnce(&mut Config)) -> Self {
         let mut config = Config::default();
-        config.seed = Some(1);
+        // A loaded machine must not look like a dead peer.
+        (config.seed, config.timeout_scale) = (Some(1), 5);
         configure(&mut config);
         let device = Device::with_config(config).unwrap();
         let cq = device.create_cq(64).unwrap();
@@ -33,8 +36,9 @@ impl End {
         Self::new(|config| config.faults = rules.parse().unwrap())
     }
 
+    /// It sends no probe, whose answers could still be arriving when the capture is read.
     fn capturing(path: &Path) -> Self {
-        Self::new(|config| config.pcap = Some(path.into()))
+        Self::new(|config| (config.pcap, config.probe) = (Some(path.into()), false))
     }
 
     fn connect(&self, peer: Endpoint) {
@@ -133,6 +137,7 @@ fn delay_and_rate_take_at_least_their_time() {
         let start = Instant::now();
         round_trip(&a, &b, len);
         assert!(start.elapsed() >= Duration::from_millis(least), "{rules}");
+        assert_ne!(a.injected(rules.split_once('=').unwrap().0), 0, "{rules}");
     }
 }
 
@@ -239,7 +244,7 @@ fn devices_that_share_a_capture_write_each_packet_once() {
 #[test]
 fn devices_on_one_address_record_each_packet_once_in_each_file() {
     let folder = tempfile::tempdir().unwrap();
-    let port = std::net::UdpSocket::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    let port = spare_port();
     let end = |file: &str| {
         End::new(|config| {
             (config.addr, config.port) = (Some([127, 48, 3, 1].into()), port);

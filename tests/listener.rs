@@ -1,13 +1,16 @@
 //! Connecting by address, with tokio.
 
-#![cfg(feature = "tokio")]
+mod common;
 
 use std::io::ErrorKind;
 use std::time::Duration;
 
 use softib::cm::{Event, Id, Offer, PortSpace};
 use softib::verbs::QpType;
-use softib::{Access, Config, Device, Error, Listener, Socket};
+use softib::{Access, Error, Listener, Socket};
+
+use crate::common::rig::Rig;
+use crate::common::within_time;
 
 #[tokio::test]
 async fn a_client_finds_localhost_and_reads_the_listeners_memory() {
@@ -125,9 +128,5 @@ async fn more_clients_than_the_backlog_are_all_served() {
 }
 
 fn socket() -> Socket {
-    Socket::new(&Device::with_config(Config::default()).unwrap().alloc_pd().unwrap())
-}
-
-async fn within_time(test: impl Future<Output = ()>) {
-    tokio::time::timeout(Duration::from_secs(60), test).await.expect("the test to end");
+    Socket::new(&Rig::with(|config| config.timeout_scale = 5).pd)
 }

@@ -64,12 +64,17 @@ fn it_keeps_within_each_profile_and_passes_the_strict_checks() {
 fn the_two_ends_can_be_started_apart() {
     let [_, x, y, z] = std::process::id().to_be_bytes();
     let addr = format!("127.{}.{y}.{z}", 64 + x);
-    let server = command(&format!("--listen {addr}"))
+    let mut server = command(&format!("--listen {addr}"))
         .stdout(Stdio::piped())
         .stderr(Stdio::piped())
         .spawn()
         .unwrap();
-    assert_eq!(json(&format!("read --connect {addr}"))["verified"], true);
+    let client =
+        command(&format!("read --json --duration 0.05 --connect {addr}")).output().unwrap();
+    if !client.status.success() {
+        server.kill().unwrap();
+    }
+    assert_eq!(serde_json::from_str::<Value>(&stdout(client)).unwrap()["verified"], true);
     assert_eq!(stdout(server.wait_with_output().unwrap()), "");
 }
 

@@ -11,6 +11,8 @@ const PCAP_HEADER_LEN: u64 = 24;
 fn softib(home: &TempDir, variables: &[(&str, &str)], args: &[&str]) -> (bool, String, String) {
     let mut command = Command::new(env!("CARGO_BIN_EXE_softib"));
     command.env_clear().env("PATH", std::env::var_os("PATH").unwrap()).env("HOME", home.path());
+    // A loaded machine must not look like a dead peer.
+    command.env("SOFTIB_TIMEOUT_SCALE", "5");
     let output =
         command.envs(variables.iter().copied()).current_dir(home).args(args).output().unwrap();
     let text = |bytes| String::from_utf8(bytes).unwrap();

@@ -2,10 +2,13 @@
 
 mod addresses;
 mod buffers;
+#[path = "../common/mod.rs"]
+mod common;
 mod congestion;
 mod objects;
 mod progress;
-mod rig;
 mod settings;
 mod sharing;
 mod threads;
+
+use common::rig;

@@ -9,7 +9,8 @@ use softib::{Endpoint, Mtu, Psn, Qpn};
 use softib_wire::cm::{CommId, Mad, Message};
 use softib_wire::{Envelope, Header, Opcode, Packet, icrc};
 
-use crate::process::{alone, eventually, heap};
+use crate::common::eventually;
+use crate::process::{alone, heap};
 use crate::rig::*;
 
 /// What the flooded device may have gained, once a first flood has filled its bounded tables.

@@ -3,7 +3,8 @@
 use softib::verbs::AckTimeout;
 use softib::{Listener, Socket};
 
-use crate::process::{alone, descriptors, eventually, heap, threads};
+use crate::common::{descriptors, eventually, threads};
+use crate::process::{alone, heap};
 use crate::rig::*;
 
 const ROUNDS: u32 = 10_000;
@@ -31,9 +32,8 @@ async fn rounds(listener: &Listener, count: u32, timeout: u8) {
         if round % 20 == 0 {
             dialler = socket(timeout);
         }
-        let (client, server) =
-            tokio::join!(dialler.connect(listener.local_addr()), listener.accept());
-        let (client, (server, _)) = (client.unwrap(), server.unwrap());
+        let (client, (server, _)) =
+            tokio::try_join!(dialler.connect(listener.local_addr()), listener.accept()).unwrap();
         let region = listener.pd().alloc(5000, ALL).unwrap();
         client.send(vec![round as u8; 5000]).await.unwrap();
         region.write(0, &server.recv().await.unwrap().data).unwrap();

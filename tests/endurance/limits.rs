@@ -7,7 +7,8 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use socket2::{Domain, SockAddr, Socket, Type};
 use softib::verbs::*;
 
-use crate::process::{alone, descriptors, eventually, heap, threads};
+use crate::common::{descriptors, eventually, threads};
+use crate::process::{alone, heap};
 use crate::rig::*;
 
 #[test]

@@ -1,10 +1,11 @@
 //! Live devices under floods, dying peers, extreme sizes and long use.
 
+#[path = "../common/mod.rs"]
+mod common;
 mod floods;
 mod leaks;
 mod limits;
 mod peers;
 mod process;
-#[allow(dead_code)]
-#[path = "../device/rig.rs"]
-mod rig;
+
+use common::rig;

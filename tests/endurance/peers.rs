@@ -12,7 +12,8 @@ use nix::unistd::Pid;
 use softib::verbs::*;
 use softib::{Key, Remote};
 
-use crate::process::{self, eventually};
+use crate::common::eventually;
+use crate::process;
 use crate::rig::*;
 
 const LEN: usize = 1 << 20;
@@ -54,16 +55,16 @@ fn a_peer_that_stays_stopped_gives_a_retry_error() {
 
 #[test]
 fn timers_that_run_late_first_read_the_answers_that_wait() {
-    let (a, b) = (Rig::with(|config| config.timeout_scale = 3), Rig::new());
+    let (a, b) = (Rig::with(|config| config.timeout_scale = 15), Rig::new());
     let (qp, peer) = (a.queue_pair(QpType::Rc), b.queue_pair(QpType::Rc));
     let mut one_attempt = ConnectOptions::default();
     one_attempt.retry_count = Retries::truncate(0);
     qp.connect(peer.endpoint(), &one_attempt).unwrap();
     peer.connect(qp.endpoint(), &one_attempt).unwrap();
 
-    let (resume_peer, peer_may_resume) = std::sync::mpsc::channel();
-    let (peer_stalled, stalled) = std::sync::mpsc::channel();
     std::thread::scope(|scope| {
+        let (resume_peer, peer_may_resume) = std::sync::mpsc::channel();
+        let (peer_stalled, stalled) = std::sync::mpsc::channel();
         let peer = &peer;
         scope.spawn(move || stall(peer, || _ = (peer_stalled.send(()), peer_may_resume.recv())));
         stalled.recv().unwrap();
@@ -77,8 +78,8 @@ fn timers_that_run_late_first_read_the_answers_that_wait() {
             eventually(|| {
                 (peer.counters().unwrap().packets_sent > 0).then_some(()).ok_or("no ACK".into())
             });
-            // The timeout is 201 ms.
-            sleep(Duration::from_millis(401));
+            // The timeout is 1 s.
+            sleep(Duration::from_millis(1500));
         });
     });
     a.expect_successes(1);

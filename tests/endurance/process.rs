@@ -40,21 +40,3 @@ pub fn heap() -> usize {
     let stats = ALLOCATOR.stats();
     stats.bytes_allocated - stats.bytes_deallocated
 }
-
-pub fn descriptors() -> usize {
-    std::fs::read_dir("/proc/self/fd").unwrap().count()
-}
-
-pub fn threads() -> usize {
-    std::fs::read_dir("/proc/self/task").unwrap().count()
-}
-
-/// Waits for something that another thread brings about.
-#[track_caller]
-pub fn eventually(mut holds: impl FnMut() -> Result<(), String>) {
-    let start = std::time::Instant::now();
-    while let Err(complaint) = holds() {
-        assert!(start.elapsed() < crate::rig::PATIENCE, "{complaint}");
-        std::thread::sleep(std::time::Duration::from_millis(1));
-    }
-}

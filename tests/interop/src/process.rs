@@ -63,6 +63,12 @@ impl Process {
         });
     }
 
+    /// Waits for `words` in the program's output.
+    #[track_caller]
+    pub fn wait_until_it_says(&mut self, words: &str) {
+        self.wait_until(&format!("`{words}`"), |process| process.output().contains(words));
+    }
+
     /// What the program has written so far.
     pub fn output(&self) -> String {
         String::from_utf8_lossy(&std::fs::read(self.log.path()).expect("the log")).into_owned()

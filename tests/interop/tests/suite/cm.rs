@@ -145,17 +145,3 @@ fn rping(host: Host, options: &str, address: impl ToString, port: u16) -> Proces
     command.args(["60", "rping", "-a", &address.to_string(), "-p", &port.to_string()]);
     Process::spawn(command.args(options.split(' ')))
 }
-
-trait Says {
-    /// Waits for `words` in the output of a program that may have ended.
-    fn wait_until_it_says(&mut self, words: &str);
-}
-
-impl Says for Process {
-    #[track_caller]
-    fn wait_until_it_says(&mut self, words: &str) {
-        softib_interop::wait_for(words, softib_interop::PATIENCE, || {
-            self.output().contains(words).then_some(())
-        });
-    }
-}

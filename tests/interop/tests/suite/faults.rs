@@ -1,10 +1,13 @@
 //! C programs under `--fault`, and what tshark makes of `--pcap`.
 
+use std::fs;
 use std::path::Path;
 use std::process::Command;
 
 use softib_interop::Host::Loopback;
-use softib_interop::{Process, free_port, messages, scratch, staged, unprivileged};
+use softib_interop::{Process, free_port, scratch, staged, unprivileged};
+
+use crate::programs::{self, End, perftest, perftest_cm, pingpong};
 
 const BAD_LINK: &str = "drop=2%,duplicate=2%,reorder=2%";
 
@@ -16,31 +19,42 @@ macro_rules! on_a_bad_link {
         fn $name() {
             let folder = scratch();
             let capture = folder.path().join("both.pcap");
-            $program.run(&["--fault", BAD_LINK, "--pcap", capture.to_str().unwrap()]);
+            $program.run_with(|end, command| {
+                // Fixed seeds, and different ones, so that the ends do not fail in step.
+                command.env("SOFTIB_SEED", (end as u8 + 1).to_string());
+                command.env("SOFTIB_FAULT", BAD_LINK).env("SOFTIB_PCAP", &capture);
+            });
             assert_shows_faults(&capture);
         }
     )*};
 }
 
 on_a_bad_link! {
-    rping: Program::rping();
-    rc_pingpong: Program::pingpong("");
-    rc_pingpong_events: Program::pingpong("-e");
-    send_bw: Program::perftest("ib_send_bw -x 1 -s 16384");
-    write_bw: Program::perftest("ib_write_bw -x 1 -s 16384");
-    read_bw: Program::perftest("ib_read_bw -x 1 -s 16384");
-    atomic_bw: Program::perftest("ib_atomic_bw -x 1");
-    send_lat: Program::perftest("ib_send_lat -x 1");
-    write_lat: Program::perftest("ib_write_lat -x 1");
-    read_lat: Program::perftest("ib_read_lat -x 1");
-    write_bw_cm: Program::perftest("ib_write_bw -R -s 16384");
+    rping: programs::rping();
+    rc_pingpong: pingpong("ibv_rc_pingpong");
+    rc_pingpong_events: pingpong("ibv_rc_pingpong -e");
+    send_bw: perftest("ib_send_bw -s 16384");
+    write_bw: perftest("ib_write_bw -s 16384");
+    read_bw: perftest("ib_read_bw -s 16384");
+    atomic_bw: perftest("ib_atomic_bw");
+    send_lat: perftest("ib_send_lat");
+    write_lat: perftest("ib_write_lat");
+    read_lat: perftest("ib_read_lat");
+    write_bw_cm: perftest_cm("ib_write_bw -s 16384");
 }
 
 #[test]
 #[ignore = "needs tests/interop/run"]
 fn each_cm_message_may_be_lost_once() {
     for message in ["cm-req", "cm-rep", "cm-rtu", "cm-dreq", "cm-drep"] {
-        Program::rping().run(&["--fault", &format!("drop,dir=out,op={message},nth=1")]);
+        let folder = scratch();
+        let stats = |end: End| folder.path().join(format!("{end:?}.json"));
+        programs::rping().run_with(|end, command| {
+            command.env("SOFTIB_FAULT", format!("drop,dir=out,op={message},nth=1"));
+            command.env("SOFTIB_STATS", stats(end));
+        });
+        let both = [End::Server, End::Client].map(|end| fs::read_to_string(stats(end)).unwrap());
+        assert!(both.concat().contains(r#""faults": {"drop": 1}"#), "no {message} was lost");
     }
 }
 
@@ -98,11 +112,13 @@ fn assert_shows_faults(capture: &Path) {
     let others = tshark(capture, "!infiniband || ip.checksum.status != 1", &["frame.number"]);
     assert_eq!(others, [""; 0]);
     let fields = ["infiniband.bth.destqp", "infiniband.bth.opcode", "infiniband.bth.psn"];
-    let mut psns = tshark(capture, "infiniband.bth.opcode != 17", &fields);
+    // Both ends number their CM messages alike, so those would look repeated.
+    let requests = "infiniband.bth.opcode != 17 && infiniband.bth.destqp != 1";
+    let mut psns = tshark(capture, requests, &fields);
     let packets = psns.len();
     psns.sort();
     psns.dedup();
-    assert!(packets > 200 && psns.len() < packets, "{} PSNs in {packets} packets", psns.len());
+    assert!(packets > 100 && psns.len() < packets, "{} PSNs in {packets} packets", psns.len());
 }
 
 /// These fields of each frame that passes `filter`.
@@ -117,55 +133,4 @@ fn softib_run(options: &[&str], line: &str) -> Command {
     let mut command = unprivileged(staged("softib"));
     command.arg("run").args(options).arg("--").args(line.split_whitespace());
     command
-}
-
-struct Program {
-    server: String,
-    client: String,
-    port: u16,
-    /// What the client prints when it has done its work.
-    proof: &'static str,
-}
-
-impl Program {
-    fn rping() -> Self {
-        let port = free_port();
-        let [server, client] =
-            ["-s", "-c -v"].map(|role| format!("rping {role} -V -C 50 -a 127.0.0.1 -p {port}"));
-        Self { server, client, port, proof: "ping data: rdma-ping-49:" }
-    }
-
-    fn pingpong(option: &str) -> Self {
-        Self::with_address(&format!("ibv_rc_pingpong -c -g 1 -n 100 {option}"), "100 iters in")
-    }
-
-    fn perftest(program: &str) -> Self {
-        Self::with_address(&format!("{program} -F -n 213"), " 213 ")
-    }
-
-    /// A program that is the client if it is given the server's address.
-    fn with_address(line: &str, proof: &'static str) -> Self {
-        let port = free_port();
-        let server = format!("{line} -p {port}");
-        Self { client: format!("{server} 127.0.0.1"), server, port, proof }
-    }
-
-    fn run(&self, options: &[&str]) {
-        // Fixed seeds, and different ones, so that the ends do not fail in step.
-        let spawn = |seed, line| Process::spawn(softib_run(options, line).env("SOFTIB_SEED", seed));
-        let mut server = spawn("1", &self.server);
-        if self.server.starts_with("rping") || self.server.contains(" -R ") {
-            Loopback.await_cm_listener(&mut server, self.port);
-        } else {
-            Loopback.await_tcp_listener(&mut server, self.port);
-        }
-        let outputs = [spawn("2", &self.client).finish(), server.finish()];
-        assert!(outputs[0].contains(self.proof), "{}", outputs[0]);
-        // The pingpongs and rping report wrong bytes, and then succeed all the same.
-        for complaint in ["invalid data", "data mismatch"] {
-            assert!(!outputs.concat().contains(complaint), "{complaint}");
-        }
-        // A bad link is no mistake of the program's.
-        assert_eq!(messages(&outputs.concat()), [""; 0]);
-    }
 }

@@ -60,7 +60,7 @@ fn an_ethernet_link_checks_the_whole_icrc_of_rxe() {
     let cable = Cable::clean();
     cable.count("changed", Rxe(V4), "ip id set 7");
     let (mut server, _client) = ping_for_ever(Raw(V4), Rxe(V4));
-    server.wait_until("a complaint", |server| server.output().contains("the ICRC is"));
+    server.wait_until_it_says("the ICRC is");
 }
 
 #[test]
@@ -69,6 +69,7 @@ fn frames_for_another_network_go_to_rxes_host_as_the_gateway() {
     // The guest answers no ARP for the address of its VLAN here, so only the gateway leads there.
     let guest = |line: &str| Process::spawn(Rxe(V4).command("sh").args(["-c", line])).finish();
     guest("echo 1 > /proc/sys/net/ipv4/conf/eth0/arp_ignore");
+    let _restore = Finally(|| drop(guest("echo 0 > /proc/sys/net/ipv4/conf/eth0/arp_ignore")));
     let cable = Cable::clean();
     cable.count("routed", Raw(V4), &format!("ip daddr {}", Rxe(V4Vlan).addr()));
     let mut client = rping(Raw(V4), "-c", Rxe(V4Vlan), free_port());
@@ -115,10 +116,10 @@ fn a_device_that_closes_waits_to_learn_the_mac_of_rxe() {
 #[ignore = "needs tests/interop/run"]
 fn beside_rxe_the_links_reach_each_other() {
     run("ip link set lab0 gso_max_segs 65535");
+    let _restore = Finally(|| drop(run("ip link set lab0 gso_max_segs 1")));
     for (server, client) in [(Raw(V4), Softib(V4)), (Softib(V6), Raw(V6)), (Tap(V4), Raw(V4))] {
         await_more_pings(&ping_for_ever(server, client).1);
     }
-    run("ip link set lab0 gso_max_segs 1");
 }
 
 #[test]
@@ -171,4 +172,13 @@ fn await_more_pings(client: &Process) {
 fn run(line: &str) -> String {
     let mut words = line.split(' ');
     Process::spawn(Command::new(words.next().unwrap()).args(words)).finish()
+}
+
+/// Puts the lab back as it was, even if the test fails.
+struct Finally<F: FnMut()>(F);
+
+impl<F: FnMut()> Drop for Finally<F> {
+    fn drop(&mut self) {
+        self.0();
+    }
 }

@@ -123,10 +123,15 @@ pub struct Program {
     proof: &'static [&'static str],
     /// What `--strict` may say, because the program does it.
     vices: &'static [&'static str],
-    profile: &'static str,
 }
 
 const LEAKS: &str = "warning: not destroyed before";
+
+#[derive(Clone, Copy, Debug)]
+pub enum End {
+    Server,
+    Client,
+}
 
 /// What shows that the client may start.
 pub enum Ready {
@@ -135,7 +140,7 @@ pub enum Ready {
     Member(Ipv4Addr),
 }
 
-fn pingpong(program: &str) -> Program {
+pub fn pingpong(program: &str) -> Program {
     pingpong_by_lid(&format!("{program} -g GID"))
 }
 
@@ -145,7 +150,7 @@ pub fn pingpong_by_lid(program: &str) -> Program {
     Program::new(server, client, Ready::TcpListener, &["300 iters in"])
 }
 
-fn rping() -> Program {
+pub fn rping() -> Program {
     Program::new(
         "rping -s -V -C 20 -S 5000 -a SERVER -p PORT",
         "rping -c -V -v -C 20 -S 5000 -a SERVER -p PORT",
@@ -222,17 +227,39 @@ impl Program {
         proof: &'static [&'static str],
     ) -> Self {
         let (server, client, port) = (server.into(), client.into(), free_port());
-        Self { server, client, port, ready, proof, vices: &[], profile: "default" }
+        Self { server, client, port, ready, proof, vices: &[] }
     }
 
     /// Runs both ends on a device of this profile, and returns the client's output.
     pub fn run_as(self, profile: &'static str) -> String {
-        Self { profile, ..self }.run(Loopback, Loopback)
+        self.run_with(|_, command| {
+            command.env("SOFTIB_STRICT", "1").env("SOFTIB_PROFILE", profile);
+        })
     }
 
-    fn run(&self, server_host: Host, client_host: Host) -> String {
+    /// Runs both ends on loopback with what `configure` sets, and returns the client's output.
+    pub fn run_with(&self, configure: impl Fn(End, &mut Command)) -> String {
+        self.run_between(Loopback, Loopback, configure)
+    }
+
+    fn run(self, server_host: Host, client_host: Host) -> String {
+        if (server_host, client_host) == (Loopback, Loopback) {
+            return self.run_as("default");
+        }
+        // The emulated guest may stall for longer than these programs' 0.54 s of retries.
+        self.run_between(server_host, client_host, |_, command| {
+            command.env("SOFTIB_TIMEOUT_SCALE", "4");
+        })
+    }
+
+    fn run_between(
+        &self,
+        server_host: Host,
+        client_host: Host,
+        configure: impl Fn(End, &mut Command),
+    ) -> String {
         let port = self.port;
-        let command = |line: &str, host: Host| -> Command {
+        let command = |end: End, line: &str, host: Host| -> Command {
             let line = line
                 .replace("PORT", &port.to_string())
                 .replace("GID", &host.gid_index().to_string())
@@ -242,19 +269,17 @@ impl Program {
             let mut words = line.split_whitespace();
             let mut command = host.command(words.next().unwrap());
             command.args(words);
-            if host == Loopback {
-                command.env("SOFTIB_STRICT", "1").env("SOFTIB_PROFILE", self.profile);
-            }
+            configure(end, &mut command);
             command
         };
 
-        let mut server = Process::spawn(&mut command(&self.server, server_host));
+        let mut server = Process::spawn(&mut command(End::Server, &self.server, server_host));
         match self.ready {
             Ready::TcpListener => server_host.await_tcp_listener(&mut server, port),
             Ready::CmListener => server_host.await_cm_listener(&mut server, port),
             Ready::Member(group) => server_host.await_member(&mut server, group),
         }
-        let mut client = Process::spawn(&mut command(&self.client, client_host));
+        let mut client = Process::spawn(&mut command(End::Client, &self.client, client_host));
 
         let outputs = [client.finish(), server.finish()];
         for proof in self.proof {

@@ -1,11 +1,11 @@
 //! A device with a domain and a completion queue.
 
-use std::time::Duration;
-
 use softib::verbs::*;
 pub use softib::{Access, Config, ConnectOptions, Device, Error, Status};
 
-pub const PATIENCE: Duration = Duration::from_secs(30);
+pub use super::PATIENCE;
+use super::eventually;
+
 pub const ALL: Access = Access::all();
 
 pub struct Rig {
@@ -59,8 +59,12 @@ impl Rig {
 
     /// How many datagrams the kernel has dropped because this device's socket was full.
     pub fn overruns(&self) -> u64 {
-        let sockets = softib::host::udp_sockets(self.device.config().port);
-        sockets.iter().find(|socket| socket.addr == self.device.addr()).expect("its socket").drops
+        // The kernel's list may skip a socket if another closes while it is read.
+        eventually(|| {
+            let sockets = softib::host::udp_sockets(self.device.config().port);
+            let own = sockets.iter().find(|socket| socket.addr == self.device.addr());
+            own.map(|socket| socket.drops).ok_or("its socket is not listed".into())
+        })
     }
 }
 
