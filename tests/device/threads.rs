@@ -9,6 +9,7 @@ use crate::rig::*;
 
 const fn shareable<T: Send + Sync + 'static>() {}
 
+#[allow(dead_code, reason = "Rust 1.88 does not count a use in an unnamed constant")]
 const _: () = {
     shareable::<(Device, Config, Error, cm::Id, cm::Event, cm::Error)>();
     shareable::<(ProtectionDomain, CompletionQueue, SharedReceiveQueue, MemoryWindow)>();

@@ -7,7 +7,8 @@ use super::*;
 
 macro_rules! same_number {
     ($($c:ident = $rust:expr;)*) => {
-        $(const _: () = assert!($rust as u32 == $c);)*
+        #[allow(dead_code, reason = "Rust 1.88 does not count a use in an unnamed constant")]
+        const _: () = { $(assert!($rust as u32 == $c);)* };
     };
 }
 
