@@ -4,8 +4,6 @@
 //! and the packet. Fields that a router may change count as all ones. The IPv4 ID is not among
 //! them, and a UDP socket does not show it: [`verify_recovering_id`] solves for it.
 
-use smoltcp::wire::UDP_HEADER_LEN;
-
 use crate::header::BTH_LEN;
 use crate::{Envelope, Ip};
 
@@ -33,52 +31,22 @@ pub enum Error {
 #[inline]
 pub fn compute(envelope: &Envelope, packet: &[u8]) -> u32 {
     const LEAD: usize = 8;
-    let bth_at = LEAD + envelope.wire_len();
-    let mut head = [0xff; LEAD + Envelope::MAX_LEN + BTH_LEN];
-    write_invariant_fields(envelope, packet.len() + LEN, &mut head[LEAD..]);
-
-    let (bth, rest) = packet.split_at(packet.len().min(BTH_LEN));
-    match bth.first_chunk::<BTH_LEN>() {
-        // A copy of a known length is no call.
-        Some(whole) => head[bth_at..][..BTH_LEN].copy_from_slice(whole),
-        None => head[bth_at..][..bth.len()].copy_from_slice(bth),
+    let mut invariant = Envelope { traffic_class: 0xff, hop_limit: 0xff, ..*envelope };
+    if let Ip::V6(ip) = &mut invariant.ip {
+        ip.flow_label = 0xf_ffff;
     }
+    let (bth, rest) = packet.split_at(packet.len().min(BTH_LEN));
+    let bth_at = LEAD + invariant.wire_len();
+
+    let mut head = [0xff; LEAD + Envelope::MAX_LEN + BTH_LEN];
+    invariant.emit(packet.len() + LEN, u16::MAX, &mut head[LEAD..bth_at]);
+    head[bth_at..][..bth.len()].copy_from_slice(bth);
     head[bth_at + 4] = 0xff;
 
     let mut crc = crc32fast::Hasher::new();
     crc.update(&head[..bth_at + bth.len()]);
     crc.update(rest);
     crc.finalize()
-}
-
-/// Writes, over all ones, the fields of the IP and UDP headers that no router changes.
-#[inline]
-fn write_invariant_fields(envelope: &Envelope, udp_payload_len: usize, headers: &mut [u8]) {
-    const UDP: u8 = 17;
-    let mut put = |at: usize, bytes: &[u8]| headers[at..][..bytes.len()].copy_from_slice(bytes);
-    let len = |header_len: usize| ((header_len + udp_payload_len) as u16).to_be_bytes();
-    match &envelope.ip {
-        Ip::V4(ip) => {
-            put(0, &[0x45]);
-            put(2, &len(envelope.wire_len()));
-            put(4, &ip.id.to_be_bytes());
-            put(6, &[u8::from(ip.dont_fragment) << 6, 0]);
-            put(9, &[UDP]);
-            put(12, &ip.src.octets());
-            put(16, &ip.dst.octets());
-        }
-        Ip::V6(ip) => {
-            put(0, &[0x6f]);
-            put(4, &len(UDP_HEADER_LEN));
-            put(6, &[UDP]);
-            put(8, &ip.src.octets());
-            put(24, &ip.dst.octets());
-        }
-    }
-    let udp_at = envelope.wire_len() - UDP_HEADER_LEN;
-    put(udp_at, &envelope.src_port.to_be_bytes());
-    put(udp_at + 2, &envelope.dst_port.to_be_bytes());
-    put(udp_at + 4, &len(UDP_HEADER_LEN));
 }
 
 /// Overwrites the last four bytes of `udp_payload` with the ICRC of the bytes before them.
