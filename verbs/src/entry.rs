@@ -52,6 +52,13 @@ pub(crate) fn guard<T>(verb: &'static str, body: impl FnOnce() -> Result<T>) -> 
     result.inspect_err(|&errno| set_errno(errno))
 }
 
+/// Whether this thread may be inside [`guard`] and hold locks, as when a signal's handler exits.
+pub(crate) fn may_be_interrupted() -> bool {
+    let state = set_cancel_state(PTHREAD_CANCEL_DISABLE);
+    set_cancel_state(state);
+    state == PTHREAD_CANCEL_DISABLE
+}
+
 const PTHREAD_CANCEL_DISABLE: c_int = 1;
 
 fn set_cancel_state(state: c_int) -> c_int {

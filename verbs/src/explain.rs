@@ -129,6 +129,9 @@ pub(crate) fn refused(verb: &'static str, error: Error) {
     diagnostics::at_exit(last_words);
     let mut refusals = lock(REFUSALS.get());
     match when {
+        // librdmacm's calls pass on only the errno of a verb, whose own refusal says more.
+        When::AtExit(attempt)
+            if matches!(error, Error::Os(_)) && refusals.held.contains_key(&attempt) => {}
         When::AtExit(attempt) => {
             refusals.held.insert(attempt, (verb, error));
             HELD.fetch_or(attempt.bit(), Relaxed);

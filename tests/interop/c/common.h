@@ -8,15 +8,9 @@
 #include <string.h>
 #include <unistd.h>
 
-#define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
+#include "must.h"
 
-#define MUST(condition)                                                                                \
-	do {                                                                                           \
-		if (!(condition)) {                                                                    \
-			fprintf(stderr, "%s:%d: %s: %s\n", __FILE__, __LINE__, #condition, strerror(errno)); \
-			exit(1);                                                                       \
-		}                                                                                      \
-	} while (0)
+#define LENGTH(array) (sizeof(array) / sizeof((array)[0]))
 
 enum {
 	PORT = 1,

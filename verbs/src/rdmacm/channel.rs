@@ -216,7 +216,7 @@ impl Id {
     }
 
     /// The next event of a synchronous ID.
-    pub(super) fn wait_for_event(&self) -> Result<*mut rdma_cm_event> {
+    fn wait_for_event(&self) -> Result<*mut rdma_cm_event> {
         self.acknowledge_last_event();
         let (channel, mut event) = (field!(self.channel), null_mut());
         // SAFETY: `event` can be written.

@@ -7,7 +7,7 @@ use softib::cm::{Offer, RejectReason};
 use softib::verbs::QpType;
 
 use super::abi::*;
-use super::id::Id;
+use super::id::{Id, Progress};
 use super::{field, queue_pair};
 use crate::abi::IBV_EVENT_COMM_EST;
 use crate::entry::{MinusOne, entry};
@@ -79,8 +79,9 @@ entry! {
             return Err(Error::rule("a datagram service has no connection to end"));
         }
         id.cm.disconnect()?;
-        // A synchronous ID waits for the end, unless it has seen that already.
-        while id.is_synchronous() && !lock(&id.progress).ended {
+        // A synchronous ID waits for the end, unless it has seen that or was never accepted.
+        let awaits_end = |progress: &Progress| !progress.ended && !progress.muted;
+        while id.is_synchronous() && awaits_end(&lock(&id.progress)) {
             id.complete()?;
         }
         Ok(())

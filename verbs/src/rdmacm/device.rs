@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex};
 use crate::abi::{ibv_context, ibv_pd};
 use crate::context::Context;
 use crate::domain::{Pd, ibv_alloc_pd};
-use crate::entry::{Out, entry};
+use crate::entry::{Out, entry, may_be_interrupted};
 use crate::object::Object;
 use crate::process::{PerProcess, lock};
 use crate::refusal::Result;
@@ -80,6 +80,7 @@ impl Opened {
 /// find nothing.
 extern "C" fn close_if_unused() {
     if EVER_OPENED.load(Ordering::Relaxed)
+        && !may_be_interrupted()
         && let Ok(mut slot) = OPENED.get().try_lock()
         && let Some(opened) = slot.take_if(|opened| Arc::strong_count(opened) == 1)
     {

@@ -3,10 +3,11 @@
 use std::ptr::null_mut;
 
 use super::abi::*;
+use super::channel::rdma_get_cm_event;
 use super::id::Id;
 use super::{field, queue_pair, sockaddr};
 use crate::abi::{ibv_pd, ibv_qp_init_attr};
-use crate::entry::{MinusOne, Out, Required, entry};
+use crate::entry::{CReturn, MinusOne, Out, Required, call, entry, guard};
 use crate::process::lock;
 use crate::refusal::{Error, Result};
 
@@ -44,31 +45,58 @@ entry! {
         }
         Id::close(id)
     }
+}
 
-    fn rdma_get_request(listen: *mut rdma_cm_id, id: Out<*mut rdma_cm_id>) -> MinusOne {
+/// `rdma_get_request`. It waits outside [`guard`], where its thread can be cancelled.
+///
+/// # Safety
+///
+/// The arguments must be what the C function's manual asks for.
+#[unsafe(no_mangle)]
+pub unsafe extern "C-unwind" fn rdma_get_request(
+    listen: *mut rdma_cm_id,
+    id: Out<*mut rdma_cm_id>,
+) -> MinusOne {
+    const VERB: &str = "rdma_get_request";
+    let ready = guard(VERB, || {
         let (listener, out) = (Id::find(listen)?, id.required("id")?);
         if !listener.is_synchronous() {
             return Err(Error::rule("`rdma_get_request` is for IDs without an event channel"));
         }
-        let event = listener.wait_for_event()?;
-        field!(listener.event = event);
-        // SAFETY: the event lives until it is acknowledged.
-        let (RDMA_CM_EVENT_CONNECT_REQUEST, request) = (unsafe { ((*event).event, (*event).id) })
-        else {
-            return Err(Error::rule("the ID is not listening"));
-        };
-        let request = Id::find(request)?;
-        let template = *lock(&listener.qp_template);
-        if let Some(QpTemplate(mut attr)) = template
-            && let Err(error) = queue_pair::create(&request, field!(listener.pd), &mut attr)
-        {
-            return Id::close(request.handle()).and(Err(error));
-        }
-        field!(listener.event = null_mut());
-        field!(request.event = event);
-        out.write(request.handle());
-        Ok(())
+        listener.acknowledge_last_event();
+        Ok((field!(listener.channel), out))
+    });
+    let (channel, out) = match ready {
+        Ok(ready) => ready,
+        Err(errno) => return MinusOne::failure(errno),
+    };
+    let mut event = null_mut();
+    // SAFETY: `event` can be written.
+    match unsafe { rdma_get_cm_event(channel, &mut event) } {
+        MinusOne(0) => call(VERB, || take_request(listen, event).map(|id| _ = out.write(id))),
+        failure => failure,
     }
+}
+
+/// Hands `event` to the ID that it announces, with a queue pair if the listener has a template.
+fn take_request(listen: *mut rdma_cm_id, event: *mut rdma_cm_event) -> Result<*mut rdma_cm_id> {
+    let listener = Id::find(listen)?;
+    field!(listener.event = event);
+    // SAFETY: the event lives until it is acknowledged.
+    let (RDMA_CM_EVENT_CONNECT_REQUEST, request) = (unsafe { ((*event).event, (*event).id) })
+    else {
+        return Err(Error::rule("the ID is not listening"));
+    };
+    let request = Id::find(request)?;
+    let template = *lock(&listener.qp_template);
+    if let Some(QpTemplate(mut attr)) = template
+        && let Err(error) = queue_pair::create(&request, field!(listener.pd), &mut attr)
+    {
+        return Id::close(request.handle()).and(Err(error));
+    }
+    field!(listener.event = null_mut());
+    field!(request.event = event);
+    Ok(request.handle())
 }
 
 /// # Safety

@@ -116,6 +116,8 @@ fn create_ex(id: &Id, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
         attr.srq = field!(id.srq);
     }
     let given = (attr.send_cq, attr.recv_cq);
+    (attr.send_cq, attr.recv_cq) =
+        (either(given.0, field!(id.send_cq))?, either(given.1, field!(id.recv_cq))?);
     let outcome = create_missing_cqs(id, attr).and_then(|()| {
         let context = field!(id.verbs);
         // SAFETY: the call checks its handles.
@@ -135,13 +137,29 @@ fn create_ex(id: &Id, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
     outcome
 }
 
+/// A program may name a CQ in the attributes, or in the ID.
+fn either(given: *mut ibv_cq, preset: *mut ibv_cq) -> Result<*mut ibv_cq> {
+    if given.is_null() {
+        Ok(preset)
+    } else if preset.is_null() || preset == given {
+        Ok(given)
+    } else {
+        Err(Error::rule("the ID has one CQ, and the attributes name another"))
+    }
+}
+
 /// Each gets a channel of its own, and the ID as its context, which `rdma_get_send_comp` checks.
 fn create_missing_cqs(id: &Id, attr: &mut ibv_qp_init_attr_ex) -> Result<()> {
     let context = field!(id.verbs);
     // SAFETY: the call checks its handle.
     let channel = || made(unsafe { ibv_create_comp_channel(context) });
     let cq = |size: u32, channel| {
-        let size = c_int::try_from(size.max(1)).unwrap_or(c_int::MAX);
+        if size == 0 {
+            return Err(Error::rule(
+                "a queue of size 0, as beside an SRQ, gets no CQ made; give it one",
+            ));
+        }
+        let size = c_int::try_from(size).unwrap_or(c_int::MAX);
         // SAFETY: the call checks its handles.
         made(unsafe { ibv_create_cq(context, size, id.handle().cast(), channel, 0) })
     };
@@ -172,6 +190,13 @@ macro_rules! destroy {
 
 pub(super) fn destroy(id: &Id) -> Result<()> {
     id.leave_groups();
+    // A program may have given the ID one CQ for both queues.
+    if field!(id.send_cq) == field!(id.recv_cq) {
+        field!(id.send_cq = null_mut());
+    }
+    if field!(id.send_cq_channel) == field!(id.recv_cq_channel) {
+        field!(id.send_cq_channel = null_mut());
+    }
     let outcomes = [
         destroy!(id.qp, ibv_destroy_qp),
         destroy!(id.send_cq, ibv_destroy_cq),

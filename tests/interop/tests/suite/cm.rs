@@ -130,6 +130,44 @@ fn the_tokio_listener_and_connect_talk_to_rxe() {
     }
 }
 
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn corners_of_librdmacm_behave() {
+    corners(Loopback);
+}
+
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn corners_of_librdmacm_behave_so_on_rxe() {
+    corners(Rxe(V4));
+}
+
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn what_hangs_or_crashes_on_linux_does_neither() {
+    corner(Loopback, "disconnect_unaccepted");
+    assert!(corner(Loopback, "no_cq_of_size_0").contains("gets no CQ made"));
+}
+
+#[test]
+#[ignore = "needs tests/interop/run"]
+fn a_refused_queue_pair_is_explained_through_librdmacm() {
+    assert!(corner(Loopback, "refusal").contains("max_inline_data is 4096"));
+}
+
+fn corners(host: Host) {
+    for name in ["cancel", "preset_cq"] {
+        corner(host, name);
+    }
+    // The signal finds a lock held only now and then.
+    (0..10).for_each(|_| drop(corner(host, "exit_from_a_signal")));
+}
+
+fn corner(host: Host, name: &str) -> String {
+    let mut command = host.command(staged("cm_corners"));
+    Process::spawn(command.arg(name).arg(host.addr().to_string())).finish()
+}
+
 fn transcript(host: Host) -> String {
     Process::spawn(host.command(staged("cm_events")).arg(host.addr().to_string())).finish()
 }
