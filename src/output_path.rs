@@ -7,7 +7,7 @@ use std::{env, io};
 
 /// A path in which `%p` stands for the process id, and `%%` for `%`.
 ///
-/// `%` before any other letter is reserved: it stands for itself now, and may gain a meaning.
+/// `%` before any other letter, and the path `-`, are reserved: a device refuses them.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct OutputPath(PathBuf);
 
@@ -20,6 +20,23 @@ impl OutputPath {
     /// The file of this process.
     pub fn expand(&self) -> PathBuf {
         self.expand_for(std::process::id())
+    }
+
+    /// Refuses what may gain a meaning.
+    pub(crate) fn check(&self) -> io::Result<()> {
+        let refuse = |why: String| Err(io::Error::new(io::ErrorKind::InvalidInput, why));
+        if self.0.as_os_str() == "-" {
+            return refuse("it must be a file, and one called `-` is `./-`".into());
+        }
+        let mut bytes = self.0.as_os_str().as_bytes().iter().map(|&byte| char::from(byte));
+        while bytes.any(|it| it == '%') {
+            if let Some(letter) = bytes.next().filter(|it| it.is_ascii_alphabetic() && *it != 'p') {
+                return refuse(format!(
+                    "`%{letter}` means nothing; `%p` is the process id, and `%%` is `%`"
+                ));
+            }
+        }
+        Ok(())
     }
 
     /// Whether each process has a file of its own.
@@ -70,12 +87,13 @@ mod tests {
         for (pattern, path, per_process) in [
             ("a.pcap", "a.pcap", false),
             ("%p/%p.pcap", "42/42.pcap", true),
-            ("%%p-2%-%x%", "%p-2%-%x%", false),
+            ("%%p-2%-%%x%", "%p-2%-%x%", false),
             ("%%%p", "%42", true),
         ] {
             let pattern = OutputPath::from(pattern);
             assert_eq!(pattern.expand_for(42), Path::new(path));
             assert_eq!(pattern.is_per_process(), per_process);
+            pattern.check().unwrap();
         }
     }
 }

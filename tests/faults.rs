@@ -228,7 +228,7 @@ fn a_capture_has_both_directions_as_they_were_on_the_wire() {
 #[test]
 fn devices_that_share_a_capture_write_each_packet_once() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    fs::write(&file, "what an earlier run left").unwrap();
+    fs::write(&file, include_bytes!("captures/rc-write.pcap")).unwrap();
     let run = || {
         let (a, b) = connect(End::capturing(file.path()), End::capturing(file.path()));
         (0..200).for_each(|_| send(&a, &b));

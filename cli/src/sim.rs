@@ -86,6 +86,11 @@ pub fn main(args: Args) -> anyhow::Result<ExitCode> {
         scenario = scenario.only(variant)?;
     }
 
+    // A wrong link must not cost the captures of an earlier run.
+    for (link, _) in &args.pcap {
+        let trial = scenario.prepare(args.seed).capture(link, |_| Ok(io::sink()));
+        trial.with_context(|| format!("cannot capture {link}"))?;
+    }
     // Files are opened first, so that a wrong path does not cost a long run.
     let (mut run, mut files) = (scenario.prepare(args.seed), Files::sparing(path));
     let has_variants = scenario.variants().count() > 1;

@@ -27,10 +27,35 @@ fn a_mistake_is_refused_before_the_program_starts() {
         (&[("SOFTIB_FAULT", "dorp")], &[], "did you mean `drop`?"),
         (&[("SOFTIB_SEED", "x")], &[], "SOFTIB_SEED"),
         (&[], &["--pcap", "missing/%p.pcap"], "cannot write the capture missing/"),
+        (&[], &["--pcap", "%h.pcap"], "`%h` means nothing"),
+        (&[], &["--stats", "%p-%%%t.json"], "`%t` means nothing"),
+        (&[], &["--pcap", "-"], "it must be a file"),
+        (&[], &["--stats", "-"], "it must be a file"),
     ] {
         let args = [&["run"], options, &["echo", "started"]].concat();
         let (succeeded, output, errors) = softib(&home, variables, &args);
         assert!(!succeeded && output.is_empty() && errors.contains(message), "{errors}");
+    }
+}
+
+#[test]
+fn a_file_of_another_kind_is_not_overwritten() {
+    let home = TempDir::new().unwrap();
+    let foreign_capture = include_bytes!("../../tests/captures/rc-write.pcap");
+    let appending = [("SOFTIB_PCAP", "precious"), ("SOFTIB_PCAP_APPEND", "1")];
+    for (bytes, variables, options, message) in [
+        (&b"\x7fELF"[..], &[][..], &["--pcap", "precious"][..], "is not a capture"),
+        (b"x", &[], &["--pcap", "precious"], "is not a capture"),
+        (b"\x7fELF", &[], &["--stats", "precious"], "is not JSON"),
+        (foreign_capture, &appending, &[], "only to a capture of its own"),
+    ] {
+        fs::write(home.path().join("precious"), bytes).unwrap();
+        for (command, rest) in [("run", "true"), ("bench", "write")] {
+            let args = [&[command], options, &[rest]].concat();
+            let (succeeded, _, errors) = softib(&home, variables, &args);
+            assert!(!succeeded && errors.contains(message), "{errors}");
+            assert!(fs::read(home.path().join("precious")).unwrap() == bytes);
+        }
     }
 }
 

@@ -81,6 +81,7 @@ fn what_cannot_work_is_refused_and_no_file_is_lost() {
         ("sim bad.toml", 1, "softib: bad.toml, line 3: the scenario has no key `topolgy`"),
         ("sim incast --variant x", 1, "there are credits, pfc, lossy"),
         ("sim incast --pcap h1-h2=good.toml", 1, "no link joins h1 and h2"),
+        ("sim incast --variant pfc --pcap h1-s0=good.toml --pcap h99-s0=x", 1, "`h99`"),
         ("sim good.toml --html good.toml", 1, "it is the scenario"),
         ("sim incast --html no/such/page.html", 1, "cannot write no/such/page.html"),
         ("sim incast --variant pfc --pcap h1-s0=/dev/full", 1, "cannot write a capture"),

@@ -3,8 +3,9 @@
 //! Every string in it is a constant or an address, so nothing needs escaping.
 
 use std::collections::BTreeMap;
+use std::io::{self, ErrorKind, Read};
 use std::net::IpAddr;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::PoisonError;
 
 use softib_transport::Adapter;
@@ -71,14 +72,26 @@ impl Stats {
 pub(crate) fn check(path: &OutputPath) -> Result<OutputPath> {
     use nix::unistd::{AccessFlags, access};
     let failed = |cause| Error::Stats { path: path.pattern().into(), cause };
+    path.check().map_err(failed)?;
     let absolute = path.absolute().map_err(failed)?;
     let file = absolute.expand();
     if file.is_dir() {
-        return Err(failed(std::io::ErrorKind::IsADirectory.into()));
+        return Err(failed(ErrorKind::IsADirectory.into()));
+    }
+    if holds_something_else(&file) {
+        return Err(failed(io::Error::new(ErrorKind::AlreadyExists, "it exists, and is not JSON")));
     }
     let target = file.parent().filter(|_| !file.exists()).unwrap_or(&file);
     access(target, AccessFlags::W_OK).map_err(|errno| failed(errno.into()))?;
     Ok(absolute)
+}
+
+/// A forgotten file name must not cost the user their program.
+fn holds_something_else(path: &Path) -> bool {
+    let mut first = [0];
+    path.is_file()
+        && std::fs::File::open(path).and_then(|mut file| file.read_exact(&mut first)).is_ok()
+        && first != *b"{"
 }
 
 /// The devices that have finished, by the file that they go in.

@@ -70,6 +70,7 @@ impl OwnPackets {
 pub(crate) fn prepare(pattern: &OutputPath, append: bool) -> Result<()> {
     let path = pattern.expand();
     let prepare = || {
+        pattern.check()?;
         let existed = path.exists();
         begin(&*open(&path)?, !append)?;
         // This process may never open a device.
@@ -85,6 +86,7 @@ impl Capture {
         let path = pattern.expand();
         let is_shared = config.pcap_append && !pattern.is_per_process();
         let start = || {
+            pattern.check()?;
             let file = open(&path)?;
             begin(&file, is_first_use(&path) && !is_shared)?;
             lock(&file, libc::F_RDLCK, byte_of(local))?;
@@ -164,16 +166,29 @@ fn open(path: &Path) -> io::Result<Private<File>> {
     }
 }
 
-/// Takes the lock for writing, and sees to it that the file is a capture.
+/// Takes the lock for writing, and sees to it that the file is a capture. It empties only a
+/// capture, so that a forgotten file name does not cost the user their program.
 fn begin(file: &File, afresh: bool) -> io::Result<()> {
     lock(file, libc::F_WRLCK, WRITING)?;
     let mut header = [0; FILE_HEADER.len()];
-    let is_capture = file.read_exact_at(&mut header, 0).is_ok() && header == FILE_HEADER;
-    if !is_capture || afresh && !is_locked(file, DEVICES, 0)? {
-        file.set_len(0)?;
-        file.write_all_at(&FILE_HEADER, 0)?;
+    let len = file.read_at(&mut header, 0)?;
+    let refuse = |why| Err(io::Error::new(io::ErrorKind::AlreadyExists, why));
+    match &header[..len] {
+        [] => {}
+        ours if *ours == FILE_HEADER && (!afresh || is_locked(file, DEVICES, 0)?) => return Ok(()),
+        other if !is_capture(other) => return refuse("it exists, and is not a capture"),
+        _ if !afresh => return refuse("softib can add only to a capture of its own"),
+        _ => {}
     }
-    Ok(())
+    file.set_len(0)?;
+    file.write_all_at(&FILE_HEADER, 0)
+}
+
+fn is_capture(start: &[u8]) -> bool {
+    /// pcap with microseconds and with nanoseconds, and pcapng.
+    const MAGIC: [u32; 3] = [0xa1b2_c3d4, 0xa1b2_3c4d, 0x0a0d_0d0a];
+    let Some(magic) = start.first_chunk().copied().map(u32::from_be_bytes) else { return false };
+    MAGIC.contains(&magic) || MAGIC.contains(&magic.swap_bytes())
 }
 
 /// A device that is opened again goes on with its process's capture.
