@@ -34,6 +34,7 @@ fn a_mistake_is_pointed_at_with_advice() {
         ("drop,op=ack+read-respones", "read-respones", "did you mean `read-response`?"),
         ("drop,op=dreq", "dreq", "did you mean `cm-dreq`?"),
         ("drop,dir=up", "up", "there are in, out, both"),
+        ("drop,nth=3,every=10", "every", "not both"),
         ("drop,nth=0", "0", "starts at 1"),
         ("drop,nth=5..3", "5..3", "ends before it starts"),
         ("drop,qp=0x1a", "0x1a", "`qpn=0x1a`"),
@@ -53,6 +54,11 @@ fn a_mistake_is_pointed_at_with_advice() {
     let error = "ecn; drop=2%,reoder=1%".parse::<Faults>().unwrap_err().to_string();
     assert!(error.ends_with("\n    drop=2%,reoder=1%\n            ^^^^^^"), "{error}");
     assert!("drop;".repeat(4000).parse::<Faults>().unwrap_err().to_string().contains("limit"));
+}
+
+#[test]
+fn capitals_are_read() {
+    "DROP=1%,QPN=0X1A,OP=ACK,DIR=OUT;RATE=1GBIT/S,FROM=2MS".parse::<Faults>().unwrap();
 }
 
 #[test]

@@ -213,7 +213,7 @@ impl<'a> Term<'a> {
                 aim.direction = values::named(value, "a direction", names.into_iter())?;
             }
             Word::Op => aim.operations = Some(operations(value, *action)?),
-            Word::Qp if value.starts_with("0x") => {
+            Word::Qp if value.to_lowercase().starts_with("0x") => {
                 let problem = format!("`qp` is the order of creation; did you mean `qpn={value}`?");
                 return Err(Mistake::new(value, problem));
             }
@@ -225,6 +225,9 @@ impl<'a> Term<'a> {
             Word::From => aim.from = values::duration(value, LATEST)?,
             Word::Until => aim.until = Some(values::duration(value, LATEST)?),
             _ => {}
+        }
+        if aim.nth.is_some() && aim.every.is_some() {
+            return Err(Mistake::new(self.name, "a rule takes `nth` or `every`, and not both"));
         }
         if aim.until.is_some_and(|until| until <= aim.from) {
             let problem = "`until` must be later than `from`; both count from the same start";

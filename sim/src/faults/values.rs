@@ -119,7 +119,8 @@ pub(crate) fn duration(word: &str, longest: Duration) -> Parsed<'_, Duration> {
 /// Bits per second.
 pub(crate) fn rate(word: &str) -> Parsed<'_, u64> {
     let units = [("bit", 1.0), ("kbit", 1e3), ("mbit", 1e6), ("gbit", 1e9), ("tbit", 1e12)];
-    match quantity(word.strip_suffix("/s").unwrap_or(word), "rate", "gbit", &units)? {
+    let word = word.strip_suffix("/s").or(word.strip_suffix("/S")).unwrap_or(word);
+    match quantity(word, "rate", "gbit", &units)? {
         ..1000 => Err(Mistake::new(word, "the lowest rate is 1kbit")),
         rate => Ok(rate),
     }
@@ -129,8 +130,7 @@ pub(crate) fn rate(word: &str) -> Parsed<'_, u64> {
 pub(crate) fn size(word: &str) -> Parsed<'_, u64> {
     let bytes = number_and_unit(word).and_then(|(number, unit)| {
         let multiplier: u32 = match unit {
-            "B" => 1,
-            "" if number.fract() == 0.0 => 1,
+            "B" | "" if number.fract() == 0.0 => 1,
             "kB" | "KB" => 1000,
             "MB" => 1_000_000,
             "GB" => 1_000_000_000,
@@ -172,7 +172,8 @@ pub(super) fn counts(word: &str) -> Parsed<'_, RangeInclusive<u64>> {
 }
 
 pub(super) fn qpn(word: &str) -> Parsed<'_, Qpn> {
-    let number = word.strip_prefix("0x").map_or(word.parse(), |hex| u32::from_str_radix(hex, 16));
+    let hex = word.strip_prefix("0x").or(word.strip_prefix("0X"));
+    let number = hex.map_or(word.parse(), |hex| u32::from_str_radix(hex, 16));
     let qpn = number.ok().filter(|&number| number <= Qpn::MULTICAST.get()).map(Qpn::truncate);
     qpn.ok_or_else(|| Mistake::new(word, format!("`{word}` is not a QP number, such as 0x1a2b")))
 }

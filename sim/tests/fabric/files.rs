@@ -83,6 +83,9 @@ fn a_mistake_is_refused_with_its_line() {
         ("ecn.kmin = '1MiB'", "`kmin` is 1.00 MiB, above"),
         ("ecn.pmax = 0.2", "`pmax`: a chance is a percentage; did you mean `20%`?"),
         ("dcqcn.gain = 2", "`gain`: `2` is not a fraction"),
+        ("dcqcn.min_rate = '400gbit'", "`min_rate`: it is above the 100 Gbit/s of a host's"),
+        ("hosts.ack_timeout = 0", "`ack_timeout`: this cannot be 0"),
+        ("switches.buffer = '100000.5B'", "`buffer`: `100000.5B` is not a size"),
         ("hosts.mtu = 1500", "`mtu`: an MTU is 256"),
         ("hosts.retry_count = -1", "`retry_count` is -1, and should be a whole number from 0 to 7"),
         (
@@ -119,13 +122,19 @@ fn a_mistake_is_refused_with_its_line() {
         ),
         ("workload.x = { kind = 'flows', flows = [] }", "`flows`: the list is empty"),
         ("workload.x = { kind = 'flows', flows = ['h0'] }", "a flow looks like"),
+        (
+            "workload.x = { kind = 'flows', size = 'big', flows = [{ from = 'h0', to = 'h1', size = 1 }] }",
+            "`size`: `big` is not a size",
+        ),
+        ("variant.v.workload.v = false", "there is no `workload.v` to take out"),
+        ("variant.v.link.h0-leaf0 = false", "there is no `link.h0-leaf0` to take out"),
         ("variant.'../x' = {}", "the name `../x` should be"),
         ("variant.v.format = 2", "`v` has no key `format`"),
         ("variant = { a = {}, b.hosts.mtu = 1 }", "in the variant `b`, `mtu`"),
         ("variant.v.topology = { kind = 'fat-tree', radix = 5 }", "`radix`: half of"),
         ("variant.v.topology = { leaves = 1000, hosts_per_leaf = 9 }", "that is 9000 hosts"),
     ] {
-        let at = if line.contains("1000") { 2 } else { 4 };
+        let at = if line.contains("leaves = 1000") { 2 } else { 4 };
         is_refused(&format!("{START}{line}"), &format!("line {at}: {message}"));
     }
 }

@@ -9,7 +9,7 @@ use super::LATEST;
 use super::document::{Item, Read, Table};
 use crate::dcqcn;
 use crate::fabric::setup::{Ecn, FlowControl, Hosts, Manager, Paths, Pfc, Routing, Switches};
-use crate::fabric::topology::Topology;
+use crate::fabric::topology::{Role, Topology};
 use crate::fabric::units::Size;
 use crate::faults::values;
 
@@ -93,7 +93,7 @@ pub(super) fn manager(root: Table<'_>) -> Read<Manager> {
     })
 }
 
-pub(super) fn hosts(root: Table<'_>) -> Read<Hosts> {
+pub(super) fn hosts(root: Table<'_>, topology: &Topology) -> Read<Hosts> {
     let table = root.section("hosts")?;
     table.only(&["mtu", "ack_timeout", "retry_count", "window", "probe", "congestion_control"])?;
     let controls = [("none", false), ("dcqcn", true)];
@@ -107,7 +107,7 @@ pub(super) fn hosts(root: Table<'_>) -> Read<Hosts> {
         ),
         window: table.maybe("window", |it| it.size(4 << 10..=MOST_BYTES))?,
         probe: table.maybe("probe", Item::switch)?.unwrap_or(false),
-        dcqcn: Some(dcqcn(parameters)?).filter(|_| has_dcqcn),
+        dcqcn: Some(dcqcn(parameters, topology)?).filter(|_| has_dcqcn),
     })
 }
 
@@ -120,18 +120,27 @@ fn mtu(item: &Item) -> Read<Mtu> {
 /// The shortest that a queue pair can have and that is no shorter than what is asked for.
 fn ack_timeout(item: &Item) -> Read<AckTimeout> {
     let wanted = Some(item.time(60 * SECOND)?);
+    if wanted == Some(Duration::ZERO) {
+        return Err(item.wrong("this cannot be 0; a queue pair would take that for never"));
+    }
     let mut timeouts = (1..32).map(AckTimeout::truncate);
     Ok(timeouts.find(|timeout| timeout.duration() >= wanted).unwrap_or(AckTimeout::NEVER))
 }
 
 /// Each host's line rate is its link's.
-fn dcqcn(table: Table<'_>) -> Read<Dcqcn> {
+fn dcqcn(table: Table<'_>, topology: &Topology) -> Read<Dcqcn> {
     let parameters = dcqcn::PARAMETERS.iter().filter(|(name, _)| *name != "line-rate");
     let parameters: Vec<_> = parameters.map(|(name, set)| (name.replace('-', "_"), set)).collect();
     table.only(&parameters.iter().map(|(key, _)| key.as_str()).collect::<Vec<_>>())?;
     let mut settings = Dcqcn::default();
     for (key, set) in &parameters {
         table.maybe(key, |item| item.quantity(|text| set(&mut settings, text)))?;
+    }
+    let at_hosts = topology.links.iter().filter(|it| topology.role(it.ends[0]) == Role::Host);
+    if let Some(item) = table.get("min_rate")
+        && let Some(rate) = at_hosts.map(|link| link.rate).find(|&rate| rate < settings.min_rate)
+    {
+        return Err(item.wrong(format!("it is above the {rate} of a host's link")));
     }
     Ok(settings)
 }

@@ -12,7 +12,7 @@ use std::path::{Path, PathBuf};
 use std::str::FromStr;
 use std::time::Duration;
 
-use self::document::{Item, Problem, Read};
+use self::document::{Item, Problem, Read, Table};
 use super::setup::Setup;
 
 const FORMAT: usize = 1;
@@ -137,7 +137,7 @@ fn variants(base: &Item, listed: &[&Item]) -> Read<Vec<Setup>> {
     let mut results = Vec::new();
     for changes in listed {
         document::check_name(changes, &changes.key, "-_")?;
-        changes.table()?.only(SECTIONS)?;
+        check_removals(base.table()?, changes.table()?.only(SECTIONS)?)?;
         let mut changed = base.clone();
         changed.change(changes);
         results.push(setup(&changes.key, &changed));
@@ -152,10 +152,24 @@ fn variants(base: &Item, listed: &[&Item]) -> Read<Vec<Setup>> {
     results.map(|(result, variant)| result.map_err(|problem| blame(problem, variant))).collect()
 }
 
+/// A misspelt `NAME = false` would leave in what the variant is meant to be without.
+fn check_removals(base: Table<'_>, changes: Table<'_>) -> Read<()> {
+    for section in ["workload", "link"] {
+        let present = base.section(section)?;
+        for item in changes.section(section)?.items().into_iter().filter(|item| item.is_false()) {
+            if present.get(&item.key).is_none() {
+                let problem = format!("there is no `{section}.{}` to take out", item.key);
+                return Err(item.problem(problem));
+            }
+        }
+    }
+    Ok(())
+}
+
 fn setup(name: &str, document: &Item) -> Read<Setup> {
     let root = document.table()?;
     let mut topology = topology::read(root)?;
-    let hosts = equipment::hosts(root)?;
+    let hosts = equipment::hosts(root, &topology)?;
     let switches = equipment::switches(root, &topology, hosts.mtu)?;
     let manager = equipment::manager(root)?;
     let workloads = workloads::read(root, &mut topology)?;

@@ -96,6 +96,8 @@ impl Reader<'_> {
 
     fn flows(&self) -> Read<Vec<Flow>> {
         let list = self.table.need("flows")?;
+        // It has to make sense even if every flow has its own.
+        self.table.maybe("size", |_| size(self.table))?;
         let flows = list.list().iter().map(|item| {
             let shapeless = |_| item.problem(r#"a flow looks like { from = "h0", to = "h1" }"#);
             let flow = item.table().map_err(shapeless)?.only(&["from", "to", "size", "start"])?;
