@@ -63,7 +63,9 @@ SCENARIO(deregistered_under_a_send)
 	struct ibv_send_wr *wr = request(IBV_WR_RDMA_WRITE, 100);
 	wr->sg_list->lkey = mr->lkey;
 	post(wr);
-	catch_up();
+	/* Any later request might be a reply, which would free the region. So this sends none. */
+	while (__atomic_load_n(&b.memory[99], __ATOMIC_ACQUIRE) != 'a')
+		usleep(100);
 	MUST(!ibv_dereg_mr(mr));
 }
 
